@@ -1,0 +1,1 @@
+"""Capturing, committing and restoring the state of a run."""

@@ -1,0 +1,55 @@
+"""The library's logger."""
+
+from __future__ import annotations
+
+import logging
+import time
+
+logger = logging.getLogger("resilient_tf")
+
+
+class _FallbackHandler(logging.Handler):
+    """Prints to standard error for as long as the program has set up no logging of its own."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if logging.lastResort and not logging.getLogger().handlers and len(logger.handlers) == 1:
+            logging.lastResort.emit(logging.makeLogRecord({"msg": self.format(record)}))
+
+
+def show_by_default() -> None:
+    """Makes our few INFO lines visible, unless the program has chosen a level for this logger."""
+    if logger.level == logging.NOTSET:
+        logger.setLevel(logging.INFO)
+    if not logger.handlers:
+        handler = _FallbackHandler()
+        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s resilient_tf: %(message)s"))
+        logger.addHandler(handler)
+
+
+def one_line(error: BaseException, limit: int = 300) -> str:
+    """The error's class and the line of its text that names the cause."""
+    lines = [line.strip() for line in str(getattr(error, "message", error)).splitlines() if line.strip()]
+    # TensorFlow opens some messages with a heading and a stack trace.
+    telling = [line for line in lines if not line.startswith(("Graph execution error", "From /job:"))]
+    if telling and telling[0].startswith("Detected at node"):
+        telling = [line for line in telling[1:] if not line.startswith(("File ", "Node: "))]
+    text = "".join(char if char.isprintable() else " " for char in (telling or [""])[0][:limit])
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+class Reminder:
+    """Warns about a wait that goes on: first after `first_secs`, then less and less often."""
+
+    def __init__(self, first_secs: float = 5.0) -> None:
+        self._started = time.monotonic()
+        self._next_secs = first_secs
+
+    @property
+    def waited(self) -> float:
+        return time.monotonic() - self._started
+
+    def remind(self, what: str) -> None:
+        waited = self.waited
+        if waited >= self._next_secs:
+            self._next_secs = waited + min(max(waited, 10.0), 60.0)
+            logger.warning("Waiting for %s (%.0f s so far).", what, waited)

@@ -1,0 +1,1 @@
+"""The one recovering session, on which all the wrappers stand."""

@@ -1,0 +1,1 @@
+"""TensorFlow itself: its private names, reading its graphs, and calls that can be abandoned."""

@@ -1,0 +1,1 @@
+"""Paths, URLs and the stores behind them. Nothing here imports TensorFlow."""

@@ -1,0 +1,1 @@
+"""Where events go: the run log, TensorBoard and Prometheus."""
