@@ -1,0 +1,82 @@
+"""A directory on a local or mounted disk."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import shutil
+import stat
+from typing import IO
+
+from .base import Entry, Listing, Store, replacing
+
+
+class LocalStore(Store):
+    """Each file appears whole, and is on the disk before the call returns."""
+
+    def list(self, folder: str = "") -> Listing:
+        try:
+            names = sorted(os.listdir(self.locate(folder)))
+        except FileNotFoundError:
+            return []
+        entries = []
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):
+                facts = os.stat(os.path.join(self.locate(folder), name))
+                entries.append(Entry(name, facts.st_size, stat.S_ISDIR(facts.st_mode), facts.st_mtime))
+        return entries
+
+    def size(self, name: str) -> int:
+        return os.path.getsize(self.locate(name))
+
+    def open(self, name: str) -> IO[bytes]:
+        return open(self.locate(name), "rb")
+
+    def write(self, name: str, data: bytes) -> None:
+        with replacing(self.locate(name)) as partial:
+            with open(partial, "wb") as file:
+                file.write(data)
+            _flush(partial)
+        _flush(os.path.dirname(self.locate(name)))
+
+    def upload(self, source: str, name: str) -> None:
+        with replacing(self.locate(name)) as partial:
+            _link_or_copy(source, partial)
+            _flush(partial)
+        _flush(os.path.dirname(self.locate(name)))
+
+    def download(self, name: str, target: str) -> None:
+        with replacing(target) as partial:
+            _link_or_copy(self.locate(name), partial)
+
+    def copy(self, name: str, new_name: str) -> None:
+        self.upload(self.locate(name), new_name)
+
+    def remove(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.remove(self.locate(name))
+
+    def remove_folder(self, folder: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            shutil.rmtree(self.locate(folder))
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    try:
+        # A link to a relative symbolic link would dangle.
+        os.link(os.path.realpath(source), target)
+    except OSError:
+        shutil.copyfile(source, target)
+
+
+def _flush(path: str) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        # Some network and FUSE file systems have no fsync for directories.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):
+            raise
+    finally:
+        os.close(descriptor)

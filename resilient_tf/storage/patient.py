@@ -1,0 +1,160 @@
+"""A store that waits out passing faults, and explains the others."""
+
+from __future__ import annotations
+
+import asyncio
+import errno
+import re
+import socket
+import threading
+from typing import IO, Callable, TypeVar
+
+from ..errors import CheckpointDirUnreachableError, RecoveryFailedError
+from ..log import Reminder, one_line
+from ..policy import RetryPolicy, also_retried, retry
+from .base import Listing, Store, TransferError
+from .redaction import fit_to_show, redact
+
+T = TypeVar("T")
+
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_LASTING = (*_FULL, errno.EROFS, errno.EINVAL, errno.ENAMETOOLONG, errno.ELOOP)
+_PASSING = (errno.EBUSY, errno.EAGAIN, errno.ESTALE, errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH)
+_WRONG_KIND = (FileNotFoundError, FileExistsError, NotADirectoryError, IsADirectoryError)
+# By name, since the libraries behind the back ends are optional.
+_PASSING_CLASSES = re.compile(
+    r"Connect|Timeout|Transport|Proxy|Payload|Checksum|HTTPClientError|IncompleteRead|Disconnected"
+)
+_TRIES_FOR_A_STRANGE_ERROR = 3
+
+
+class OutageError(CheckpointDirUnreachableError):
+    """The store did not come back in time."""
+
+
+def _status(error: BaseException) -> int | None:
+    """The HTTP status, wherever gcsfs, aiohttp or botocore keeps it."""
+    for each in (error, error.__cause__):
+        response = getattr(each, "response", None)
+        if isinstance(response, dict):
+            if response.get("Error", {}).get("Code") == "RequestTimeout":
+                return 408
+            return response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+        for name in ("status", "code"):
+            if isinstance(vars(each).get(name) if each else None, int):
+                return int(getattr(each, name))
+    return None
+
+
+def _is_denied(error: BaseException) -> bool:
+    return (
+        isinstance(error, PermissionError)
+        or str(error).startswith("Forbidden")
+        or _status(error) in (401, 403)
+    )
+
+
+def will_pass(error: BaseException) -> bool | None:
+    """Whether waiting helps. None if the error does not tell."""
+    status = _status(error)
+    if status is not None and status >= 400:
+        return status in (408, 429) or (status >= 500 and status != 501)
+    if _is_denied(error) or isinstance(error, _WRONG_KIND) or getattr(error, "errno", None) in _LASTING:
+        return False
+    if (
+        isinstance(error, (TransferError, asyncio.TimeoutError, socket.timeout, socket.gaierror))
+        or getattr(error, "errno", None) in _PASSING
+        or any(_PASSING_CLASSES.search(kind.__name__) for kind in type(error).__mro__)
+    ):
+        return True
+    return False if isinstance(error, (ValueError, TypeError, NotImplementedError, ImportError)) else None
+
+
+def _advice(error: BaseException) -> str:
+    if _is_denied(error):
+        return "Access is denied: give this task's account the right to read, write and delete there."
+    if getattr(error, "errno", None) in _FULL:
+        return "The disk is full: free some space, or keep fewer checkpoints."
+    if will_pass(error):
+        return "Check the store and the network, or raise RESILIENT_TF_GIVE_UP_AFTER_SECS."
+    return (
+        "Check that the bucket or disk exists and can be written, or set RESILIENT_TF_ROOT to one that can."
+    )
+
+
+class PatientStore(Store):
+    """Retries each call by the policy, until `cancelled` is set.
+
+    Every failure is a `CheckpointDirUnreachableError`, except the `FileNotFoundError` of a read.
+    """
+
+    def __init__(self, store: Store, policy: RetryPolicy, cancelled: threading.Event | None = None) -> None:
+        super().__init__(store.url)
+        self.direct = store
+        self._policy = policy
+        self._cancelled = cancelled or threading.Event()
+
+    def list(self, folder: str = "") -> Listing:
+        return self._try("list", folder, lambda: self.direct.list(folder))
+
+    def size(self, name: str) -> int:
+        return self._try("read", name, lambda: self.direct.size(name))
+
+    def open(self, name: str) -> IO[bytes]:
+        return self._try("read", name, lambda: self.direct.open(name))
+
+    def read(self, name: str) -> bytes:
+        return self._try("read", name, lambda: self.direct.read(name))
+
+    def download(self, name: str, target: str) -> None:
+        self._try("read", name, lambda: self.direct.download(name, target))
+
+    def write(self, name: str, data: bytes) -> None:
+        self._try("write", name, lambda: self.direct.write(name, data))
+
+    def upload(self, source: str, name: str) -> None:
+        self._try("write", name, lambda: self.direct.upload(source, name))
+
+    def copy(self, name: str, new_name: str) -> None:
+        self._try("write", new_name, lambda: self.direct.copy(name, new_name))
+
+    def remove(self, name: str) -> None:
+        self._try("remove", name, lambda: self.direct.remove(name))
+
+    def remove_folder(self, folder: str) -> None:
+        self._try("remove", folder, lambda: self.direct.remove_folder(folder))
+
+    def _try(self, verb: str, name: str, call: Callable[[], T]) -> T:
+        what = redact(f"{verb} {self.locate(name)}")
+        reminder = Reminder(first_secs=2.0)
+        failures: list[BaseException] = []
+
+        def should_retry(error: BaseException) -> bool:
+            failures.append(error)
+            del failures[:-_TRIES_FOR_A_STRANGE_ERROR]
+            passing = will_pass(error)
+            if passing is None:
+                strange = sum(will_pass(each) is None for each in failures)
+                passing = strange < _TRIES_FOR_A_STRANGE_ERROR or also_retried(self._policy, error)
+            if passing:
+                reminder.remind(f"the store, to {what}: {one_line(fit_to_show(error))}")
+            return passing and not self._cancelled.is_set()
+
+        def sleep(secs: float) -> None:
+            if self._cancelled.wait(secs):
+                raise failures[-1]
+
+        try:
+            return retry(self._policy, call, should_retry, what=what, sleep=sleep)
+        except RecoveryFailedError:
+            cause = failures[-1]
+        except Exception as error:
+            if verb == "read" and isinstance(error, FileNotFoundError):
+                raise
+            cause = error
+        # Raised out here, so that the unredacted error is not its context.
+        shown = fit_to_show(cause)
+        kind = OutageError if will_pass(cause) else CheckpointDirUnreachableError
+        raise kind(
+            f"Cannot {what} from {socket.gethostname()} ({one_line(shown)}). {_advice(cause)}"
+        ) from shown
