@@ -1,8 +1,14 @@
 """Every private TensorFlow name that we use, and every difference between its versions."""
 
+# The version check has to come before the imports that depend on it.
+# ruff: noqa: E402
+
 from __future__ import annotations
 
+import gc
 import sys
+import types
+from typing import Any, Callable, Iterator
 
 try:
     import tensorflow
@@ -24,3 +30,244 @@ if VERSION < (1, 15):
     )
 
 tf = tensorflow.compat.v1
+
+from tensorflow.core.protobuf import tensor_bundle_pb2 as tensor_bundle_pb2
+from tensorflow.python.client.session import BaseSession, SessionInterface
+from tensorflow.python.distribute import distribute_coordinator_context
+from tensorflow.python.training import monitored_session, supervisor
+from tensorflow.python.training.checkpoint_state_pb2 import CheckpointState as CheckpointState
+
+
+# Taken now, because install() replaces them later.
+StockSupervisor = supervisor.Supervisor
+stock_training_session = monitored_session.MonitoredTrainingSession
+stock_save = tf.train.Saver.save
+stock_restore = tf.train.Saver.restore
+
+USE_DEFAULT = monitored_session.USE_DEFAULT
+SupervisorSaverThread = supervisor.SVTimerCheckpointThread
+OBJECT_GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
+SAVED_MODEL_INITIALIZERS = "saved_model_initializers"
+HAS_SAVE_GRAPH_DEF = VERSION >= (2, 2)
+
+
+def with_globals(function: Any, **replacements: Any) -> Any:
+    """A copy of `function` that sees other values for some of its module's names. Nothing is patched."""
+    copy = types.FunctionType(
+        function.__code__,
+        {**function.__globals__, **replacements},
+        function.__name__,
+        function.__defaults__,
+        function.__closure__,
+    )
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+def training_hooks(**arguments: Any) -> list[Any]:
+    """The hooks that `MonitoredTrainingSession` would run for these arguments, in its order."""
+    if not HAS_SAVE_GRAPH_DEF:
+        del arguments["save_graph_def"]
+    assemble = with_globals(stock_training_session, MonitoredSession=lambda hooks, **_: hooks)
+    return list(assemble(**arguments))
+
+
+def under_distribute_coordinator() -> bool:
+    return distribute_coordinator_context.get_current_worker_context() is not None
+
+
+# Sessions
+
+Observer = Callable[[list, list, dict, Callable[[], Any]], Any]
+
+
+class ObservedSession(tf.Session):
+    """Passes each `run` through `observer(targets, fetches, feeds, proceed)`, with flat lists."""
+
+    def __init__(self, target: str, graph: Any, config: Any, observer: Observer) -> None:
+        super().__init__(target, graph=graph, config=config)
+        self._observer = observer
+
+    def _do_run(self, handle: Any, targets: list, fetches: list, feeds: dict, *rest: Any) -> Any:
+        return self._observer(
+            targets, fetches, feeds, lambda: tf.Session._do_run(self, handle, targets, fetches, feeds, *rest)
+        )
+
+
+class HollowSession(tf.Session):
+    """A `tf.Session` by type that owns no native session, for subclasses that forward their calls."""
+
+    def __init__(self, target: str, graph: Any, config: Any) -> None:
+        self._target = tf.compat.as_bytes(target)
+        self._graph = graph
+        self._config = config
+        self._add_shapes = config.graph_options.infer_shapes
+        self._session = None
+        self._closed = False
+        self._default_graph_context_manager = None
+        self._default_session_context_manager = None
+
+    def __del__(self) -> None:
+        pass
+
+    def mark_closed(self) -> None:
+        self._closed = True
+
+    def forward(self, work: Callable[[Any], Any]) -> Any:
+        """Calls `work` with the real session."""
+        raise NotImplementedError
+
+    def _make_callable_from_options(self, options: Any) -> Callable[..., Any]:
+        """Keras runs graph functions through this."""
+        made: list[Any] = [None, None]
+
+        def call_on(real: Any, *args: Any, **kwargs: Any) -> Any:
+            if made[0] is not real:
+                made[:] = real, real._make_callable_from_options(options)
+            return made[1](*args, **kwargs)
+
+        return lambda *args, **kwargs: self.forward(lambda real: call_on(real, *args, **kwargs))
+
+
+def around_every_run(wrapper: Callable[[Any, list, Callable[[], Any]], Any]) -> Callable[[], None]:
+    """Passes the runs of all sessions through `wrapper(session, ops, proceed)`. Returns the undo."""
+    original = BaseSession._do_run
+
+    def do_run(session: Any, handle: Any, targets: list, fetches: list, *rest: Any) -> Any:
+        ops = [*targets, *(tensor.op for tensor in fetches)]
+        return wrapper(session, ops, lambda: original(session, handle, targets, fetches, *rest))
+
+    BaseSession._do_run = do_run
+    return lambda: setattr(BaseSession, "_do_run", original)  # noqa: B010
+
+
+def fed_tensors(feeds: dict) -> dict:
+    """An observer's feeds as a `feed_dict`. Some versions key them by references to the tensors."""
+    return {(key.deref() if hasattr(key, "deref") else key).name: value for key, value in feeds.items()}
+
+
+def register_graph(session: Any) -> None:
+    """Makes the master create the session on every task now, instead of at its first run."""
+    session._extend_graph()
+
+
+def default_config() -> Any:
+    from tensorflow.python.eager import context
+
+    return context.context().config
+
+
+def unwrap(session: Any) -> Any:
+    """The session under any monitored sessions and tfdbg wrappers."""
+    while not isinstance(session, BaseSession):
+        if isinstance(session, monitored_session._MonitoredSession):
+            session = session._tf_sess()
+        elif isinstance(session, SessionInterface) and "_sess" in vars(session):
+            session = session._sess
+        else:
+            break
+    return session
+
+
+def coordinator_of(monitored: Any) -> Any:
+    return monitored._coordinated_creator.coord
+
+
+def error_of(coordinator: Any) -> BaseException | None:
+    recorded = coordinator._exc_info_to_raise
+    return recorded[1] if recorded else None
+
+
+def live_servers() -> list[Any]:
+    """The `tf.train.Server` objects of this process. An instance refers to its class, which finds it."""
+    classes = [tf.train.Server, *tf.train.Server.__subclasses__()]
+    return [
+        each for each in gc.get_referrers(*classes) if type(each) in classes and vars(each).get("_server")
+    ]
+
+
+# Graphs
+
+
+def control_consumers(op: Any) -> list[Any]:
+    return list(op._control_outputs)
+
+
+def function_names(node: Any) -> Iterator[str]:
+    """The functions that a NodeDef calls."""
+    for attribute in node.attr.values():
+        if attribute.HasField("func"):
+            yield attribute.func.name
+        elif attribute.HasField("list"):
+            yield from (function.name for function in attribute.list.func)
+
+
+# Savers, hooks and session managers
+
+
+def saver_is_empty(saver: Any) -> bool:
+    return bool(saver._is_empty)
+
+
+def saver_is_built(saver: Any) -> bool:
+    return bool(saver._is_built)
+
+
+def checkpoint_name(saver: Any, base: str, step: int | None) -> str:
+    if step is None:
+        return base
+    return f"{base}-{step:08d}" if saver._pad_step_number else f"{base}-{step:d}"
+
+
+class SaverHookView:
+    """The settings of a `CheckpointSaverHook`."""
+
+    def __init__(self, hook: Any) -> None:
+        self.hook = hook
+        self.directory = hook._checkpoint_dir
+        self.basename = hook._save_path[len(str(self.directory)) :].lstrip("/")
+        self.writes_meta_graph = getattr(hook, "_save_graph_def", True)
+
+    @property
+    def saver(self) -> Any:
+        return self.hook._get_saver()
+
+    def move_to(self, directory: str) -> None:
+        self.hook._checkpoint_dir = directory
+        self.hook._save_path = f"{directory}/{self.basename}"
+
+    def wrap_saves(self, context: Callable[[], Any]) -> None:
+        """Runs the hook's saves inside `context()`, unless a listener expects to find them committed."""
+        hook = self.hook
+
+        def save(session: Any, step: int) -> Any:
+            if hook._listeners:
+                return type(hook)._save(hook, session, step)
+            with context():
+                return type(hook)._save(hook, session, step)
+
+        hook._save = save
+
+
+def move_summaries(hook: Any, move: Callable[[str], str]) -> None:
+    """Changes where a stock summary or step-counter hook writes."""
+    if isinstance(hook, (tf.train.SummarySaverHook, tf.train.StepCounterHook)) and hook._output_dir:
+        hook._output_dir = move(hook._output_dir)
+
+
+def manager_settings(manager: Any) -> dict[str, Any]:
+    return {
+        "local_init_op": manager._local_init_op,
+        "ready_op": manager._ready_op,
+        "ready_for_local_init_op": manager._ready_for_local_init_op,
+        "local_init_run_options": manager._local_init_run_options,
+        "local_init_feed_dict": getattr(manager, "_local_init_feed_dict", None),
+    }
+
+
+def use_manager(stock_supervisor: Any, manager: Any) -> None:
+    stock_supervisor._session_manager = manager
+
+
+def local_init_feed_dict(scaffold: Any) -> Any:
+    return getattr(scaffold, "local_init_feed_dict", None)

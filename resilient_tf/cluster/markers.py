@@ -1,0 +1,72 @@
+"""What the parameter servers remember about a run, apart from its weights."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from typing import Any, TypeVar
+
+from ..errors import ResilientError
+
+FORMAT_VERSION = 1
+
+LOADING = "loading"
+REGROUPING = "regrouping"
+READY = "ready"
+FINISHED = "finished"
+INTERRUPTED = "interrupted"
+
+R = TypeVar("R", "Marker", "Slot")
+
+
+@dataclasses.dataclass(frozen=True)
+class Marker:
+    """One on each parameter server. Only the chief writes it."""
+
+    state: str
+    run_id: str
+    load: int
+    """Names the restore or initialisation that the weights descend from."""
+    generation: int
+    """Rises whenever every worker has to set up again."""
+    term: int
+    """Rises with each chief session, so that an older one knows that it was replaced."""
+    first_generation: int = 1
+    """Slots from before this generation belong to an earlier job on the same servers."""
+    has_trained: bool = False
+    directory: str = ""
+    run_name: str | None = None
+    signature: str = ""
+    coupled: bool = False
+    chief: str = ""
+    chief_incarnation: str = ""
+    follows: str = ""
+    """The id of the finished run that this one replaced."""
+    chief_exited: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Slot:
+    """One for each worker, on the first parameter server. Only that worker writes it."""
+
+    joined: int = 0
+    """The generation whose set-up it last began."""
+    wants: int = 0
+    """The generation that it waits for, having left its step. Above the marker's, it asks for a regroup."""
+    left: bool = False
+
+
+def encode(record: Marker | Slot) -> str:
+    return json.dumps({"version": FORMAT_VERSION, **dataclasses.asdict(record)})
+
+
+def decode(kind: type[R], text: bytes) -> R:
+    fields: dict[str, Any] = json.loads(text)
+    if fields["version"] > FORMAT_VERSION:
+        raise ResilientError(
+            f"The parameter servers hold a run in marker format {fields['version']}, and this task reads "
+            f"{FORMAT_VERSION}. Install the same release of resilient_tf on every task."
+        )
+    return kind(
+        **{field.name: fields[field.name] for field in dataclasses.fields(kind) if field.name in fields}
+    )

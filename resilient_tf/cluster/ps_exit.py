@@ -1,0 +1,85 @@
+"""Lets a parameter server end with its job."""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import time
+from typing import Any
+
+from .. import environment, log
+from ..runtime.compat import tf
+from ..runtime.graphs import job_of
+from ..runtime.link import Call, Link, Severed, side_config
+from .board import Board, View
+from .identity import from_server
+from .peers import Peers
+
+_POLL_SECS = 0.5
+_LOOK_SECS = 5.0
+# How long a worker that never said goodbye must be away before it counts as gone.
+_ABSENCE_SECS = 10.0
+
+
+def join_until_finished(server: Any) -> None:
+    """Like `server.join()`, but returns once the chief's process has ended cleanly and the workers have left.
+
+    It never returns because of a fault, nor between two sessions of one script.
+    """
+    if environment.disabled():
+        server.join()
+        return
+    log.show_by_default()
+    server.start()
+    topology, master = from_server(server), tf.compat.as_str(server.target)
+    assert topology.task is not None
+    first = topology.tasks_of(job_of(topology.task))[0]
+    here, there = _Reader(master, topology.task, topology.task), _Reader(master, topology.task, first)
+    peers = Peers(topology, (), master)
+    last_seen: dict[str, float] = {}
+    try:
+        while True:
+            time.sleep(_POLL_SECS)
+            view = here.look()
+            marker = None if view is None else view.markers[topology.task]
+            if marker is None or not marker.chief_exited:
+                last_seen.clear()
+                continue
+            # The first server holds the slots. Once it has gone, only the probes are left to go by.
+            listed = there.look() if peers.probe([first])[first].present else None
+            slots = listed.slots if listed else {}
+            current = {task: slot for task, slot in slots.items() if slot.joined >= marker.first_generation}
+            now = time.monotonic()
+            staying = {task for task, slot in current.items() if not slot.left}
+            unheard = [task for task in topology.workers if task not in current and task != marker.chief]
+            present = {task for task, each in peers.probe([*staying, *unheard]).items() if each.present}
+            for task in staying:
+                if task in present or task not in last_seen or task not in topology.addresses:
+                    last_seen[task] = now
+            if not present and all(now - last_seen[task] > _ABSENCE_SECS for task in staying):
+                log.logger.info("The job is over, so %s exits.", topology.task)
+                return
+    finally:
+        here.close()
+        there.close()
+
+
+class _Reader:
+    """Reads one server's board, and shrugs at faults."""
+
+    def __init__(self, master: str, own_task: str, host: str) -> None:
+        self._board = Board([host])
+        self._open = lambda: Link(master, None, side_config([own_task, host]))
+        self._link = self._open()
+
+    def look(self) -> View | None:
+        with contextlib.suppress(tf.errors.OpError, queue.Empty):
+            view: View = Call(lambda: self._board.look(self._link)).start().result(_LOOK_SECS)
+            return view
+        self.close()
+        self._link = self._open()
+        return None
+
+    def close(self) -> None:
+        self._link.sever(Severed("Done reading"))
+        self._link.closed.wait(1.0)

@@ -1,0 +1,105 @@
+"""Empties and feeds the queues and accumulators that couple workers. It never closes one."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ..runtime import graphs
+from ..runtime.compat import tf
+from ..runtime.link import Link
+from .coupling import Coupling, SharedQueue
+
+_MOST_STALE_WAITERS = 10_000
+
+
+def _twin(op: Any) -> Any:
+    """The same shared resource, in the default graph."""
+    node = tf.NodeDef()
+    node.CopyFrom(op.node_def)
+    node.attr.pop("_class", None)
+    (handle,) = tf.import_graph_def(tf.GraphDef(node=[node]), return_elements=[f"{op.name}:0"])
+    return handle
+
+
+class _QueueOps:
+    def __init__(self, queue: SharedQueue, step: Any) -> None:
+        handle = _twin(queue.op)
+        types = queue.op.get_attr("component_types")
+        shapes = [tf.TensorShape(shape).as_list() for shape in queue.op.get_attr("shapes")] or [[]] * len(
+            types
+        )
+        token = [tf.zeros([length or 0 for length in shape], dtype) for shape, dtype in zip(shapes, types)]
+        if step is not None:
+            token = [tf.cast(step, types[0])]
+        self.size = tf.raw_ops.QueueSizeV2(handle=handle)
+        self.put = tf.raw_ops.QueueEnqueueV2(handle=handle, components=token)
+        self.take = tf.raw_ops.QueueDequeueV2(handle=handle, component_types=types)[0].op
+
+
+class _AccumulatorOps:
+    def __init__(self, op: Any, step: Any) -> None:
+        handle, dtype, raw = _twin(op), op.get_attr("dtype"), tf.raw_ops
+        family = "ResourceAccumulator" if op.type.startswith("Resource") else "Accumulator"
+        take = "SparseAccumulator" if op.type.startswith("Sparse") else family
+        self.size = getattr(raw, f"{family}NumAccumulated")(handle=handle)
+        taken = getattr(raw, f"{take}TakeGradient")(handle=handle, num_required=1, dtype=dtype)
+        self.take = tf.nest.flatten(taken)[0].op
+        self.set_step = getattr(raw, f"{family}SetGlobalStep")(handle=handle, new_global_step=step)
+
+
+class Tokens:
+    def __init__(self, coupling: Coupling) -> None:
+        self._graph = tf.Graph()
+        with self._graph.as_default():
+            self._step = tf.placeholder_with_default(np.int64(0), [])
+            self._queues = {}
+            for queue in coupling.queues:
+                with tf.device(queue.op.device):
+                    self._queues[queue] = _QueueOps(
+                        queue, self._step if queue in coupling.token_queues else None
+                    )
+            self._accumulators = []
+            for op in coupling.accumulators:
+                with tf.device(op.device):
+                    self._accumulators.append(_AccumulatorOps(op, self._step))
+        self._graph.finalize()
+
+    def drain(self, link: Link, step: int) -> None:
+        """Leaves no token and no gradient. Every worker must have left its step."""
+
+        def run(fetches: Any) -> Any:
+            return link.run_side(self._graph, fetches, {self._step: step})
+
+        def select(holders: list[Any], filled: bool) -> list[Any]:
+            sizes = run([each.size for each in holders])
+            return [each for each, size in zip(holders, sizes) if bool(size) == filled]
+
+        queues = list(self._queues.values())
+        # A dequeue from a lost connection may still wait on the server, and would steal a later token.
+        for _ in range(_MOST_STALE_WAITERS):
+            empty = select(queues, filled=False)
+            if not empty:
+                break
+            run([each.put for each in empty])
+        while True:
+            filled = select([*queues, *self._accumulators], filled=True)
+            if not filled:
+                break
+            run([each.take for each in filled])
+        run([each.set_step for each in self._accumulators])
+
+    def release(self, link: Link, queues: list[SharedQueue], count: int, step: int) -> None:
+        """Gives a waiter the tokens that its departed peers never will."""
+        for queue in queues:
+            ops = self._queues[queue]
+            for _ in range(count):
+                if link.run_side(self._graph, ops.size):
+                    break
+                link.run_side(self._graph, ops.put, {self._step: step})
+
+
+def blocking_op(queues: list[SharedQueue]) -> str:
+    op = queues[0].dequeues[0]
+    return f"{op.name} ({op.type} on {graphs.task_of(queues[0].op.device) or 'the master'})"

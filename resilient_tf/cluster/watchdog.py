@@ -1,0 +1,111 @@
+"""Tells a dead peer from a slow step.
+
+A small heartbeat travels the same connections as the steps, in both directions. While it returns,
+nothing is wrong, however long a step takes. When it is late, probes over new connections say why.
+"""
+
+from __future__ import annotations
+
+import queue
+import socket
+import time
+from typing import Callable, TypeVar
+
+from ..errors import RecoveryFailedError, ResilientError
+from ..log import Reminder
+from ..runtime.link import Call, Link, Severed
+from .peers import Peers
+from .probe import Status
+
+T = TypeVar("T")
+
+_LATE_SECS = 0.5
+_CATCH_UP_SECS = 0.25
+_LEAST_PATIENCE_SECS = 5.0
+_MOST_PATIENCE_SECS = 120.0
+
+
+class Watchdog:
+    def __init__(self, peers: Peers, task: str, give_up_after_secs: float) -> None:
+        self._peers = peers
+        self._task = task
+        self._give_up_after_secs = give_up_after_secs
+        self._patience = _LEAST_PATIENCE_SECS
+        self._silenced: set[str] = set()
+
+    def wait_for_peers(
+        self, limit_secs: float, error_class: type[ResilientError], pause: Callable[[float], None]
+    ) -> str:
+        """Returns once a new session can open, with the tasks that it had to wait for.
+
+        Opening one earlier would leave a thread blocked in TensorFlow at each try.
+        """
+        reminder, missed = Reminder(3.0), set()
+        while True:
+            away = self._peers.away(self._peers.probe())
+            if not away:
+                break
+            missed |= set(away)
+            self._silenced |= {task for task, result in away.items() if result.status is Status.SILENT}
+            reminder.remind(self._peers.describe(away))
+            if reminder.waited >= limit_secs:
+                raise self._gave_up(error_class, self._peers.describe(away), reminder.waited)
+            pause(min(0.1 + reminder.waited / 100, 0.5))
+        if self._silenced:
+            self._peers.cut(self._silenced)
+            self._silenced = set()
+        return ", ".join(sorted(missed))
+
+    def beat(self, link: Link, heartbeat: Callable[[], T]) -> T:
+        """Returns the heartbeat's result. Raises `Severed` if the link must be replaced."""
+        call = Call(heartbeat).start()
+        reminder = Reminder(3.0)
+        wait, healthy_since, silent = _LATE_SECS, None, {}
+        while True:
+            try:
+                result = call.result(wait)
+            except queue.Empty:
+                pass
+            else:
+                if not silent:
+                    # A slow link earns patience at once, and loses it gradually.
+                    wanted = max(_LEAST_PATIENCE_SECS, 4 * reminder.waited, 0.98 * self._patience)
+                    self._patience = min(wanted, _MOST_PATIENCE_SECS)
+                return result
+            if silent and healthy_since is not None:
+                self._peers.cut(silent)
+                raise Severed("No answer", ", ".join(silent), call.started)
+
+            probes = self._peers.probe()
+            away = self._peers.away(probes)
+            down = [task for task, each in away.items() if each.status is Status.DOWN]
+            if down:
+                self._silenced |= set(silent)
+                raise Severed("Connection refused", ", ".join(down), call.started)
+            silent.update(away)
+            now = time.monotonic()
+            if away or not (silent or all(each.status is Status.SERVING for each in probes.values())):
+                healthy_since = None
+            elif healthy_since is None:
+                healthy_since = now
+            elif now - max(healthy_since, self._peers.last_flow) > self._patience:
+                # Doubling keeps a congested link from being cut again and again.
+                self._patience = min(2 * self._patience, _MOST_PATIENCE_SECS)
+                self._peers.cut()
+                raise Severed("A connection is stuck, though every task answers", since=call.started)
+            self._remind(reminder, self._peers.describe(away))
+            wait = _CATCH_UP_SECS if healthy_since is not None and silent else 0.05 if away else _LATE_SECS
+
+    def _remind(self, reminder: Reminder, away: str) -> None:
+        if away:
+            reminder.remind(away)
+            if reminder.waited >= self._give_up_after_secs:
+                raise self._gave_up(RecoveryFailedError, away, reminder.waited)
+        elif reminder.waited > self._patience and time.monotonic() - self._peers.last_flow > self._patience:
+            reminder.remind("the cluster: its tasks are busy, or one whose address is unknown here is away")
+
+    def _gave_up(self, error_class: type[ResilientError], away: str, waited: float) -> ResilientError:
+        return error_class(
+            f"{self._task} on {socket.gethostname()} waited {waited:.0f} s for {away}. Start that task or mend "
+            "the network, or raise give_up_after_secs (RESILIENT_TF_GIVE_UP_AFTER_SECS)."
+        )

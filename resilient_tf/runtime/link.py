@@ -1,0 +1,203 @@
+"""One connection to the cluster, whose calls can be abandoned.
+
+TensorFlow may never give back a call to a task that is away, not even when its session is closed. So
+each call runs on a helper thread while the caller waits in Python, where it can be woken and where signal
+handlers run.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import queue
+import threading
+import time
+from typing import Any, Callable
+
+from ..log import one_line
+from . import compat
+from .compat import tf
+
+_IDLE_HELPER_SECS = 5.0
+
+
+class Severed(Exception):
+    """Why a link was given up. Every call that was waiting on the link raises it."""
+
+    def __init__(self, cause: str, where: str = "", since: float | None = None) -> None:
+        super().__init__(cause)
+        self.cause = cause
+        self.where = where
+        self.since = time.monotonic() if since is None else since
+
+    @classmethod
+    def by(cls, error: BaseException) -> Severed:
+        if isinstance(error, Severed):
+            return error
+        fault = cls(one_line(error))
+        fault.__cause__ = error
+        return fault
+
+
+class Call:
+    """A function running on a helper thread. The first outcome counts: its own, or an abort."""
+
+    __slots__ = ("_outcome", "_work", "background", "started")
+
+    def __init__(self, work: Callable[[], Any], background: bool = False) -> None:
+        self._work = work
+        self._outcome: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
+        self.background = background
+        self.started = time.monotonic()
+
+    def start(self) -> Call:
+        try:
+            _idle_helpers.pop().put(self)
+        except IndexError:
+            inbox: queue.SimpleQueue[Call] = queue.SimpleQueue()
+            inbox.put(self)
+            threading.Thread(target=_help, args=(inbox,), name="resilient_tf-call", daemon=True).start()
+        return self
+
+    def abort(self, error: BaseException) -> None:
+        self._outcome.put((None, error))
+
+    def result(self, timeout: float | None = None) -> Any:
+        """Raises `queue.Empty` if there is no outcome in time. An outcome can be taken once."""
+        value, error = self._outcome.get(timeout=timeout)
+        if error is not None:
+            raise error
+        return value
+
+    def _perform(self, inbox: queue.SimpleQueue[Call]) -> None:
+        outcome: tuple[Any, BaseException | None]
+        try:
+            outcome = self._work(), None
+        except BaseException as error:
+            outcome = None, error
+        # Free before the caller wakes, so that its next call finds this thread.
+        _idle_helpers.append(inbox)
+        self._outcome.put(outcome)
+
+
+_idle_helpers: list[queue.SimpleQueue[Call]] = []
+os.register_at_fork(after_in_child=_idle_helpers.clear)
+
+
+def _help(inbox: queue.SimpleQueue[Call]) -> None:
+    while True:
+        try:
+            inbox.get(timeout=_IDLE_HELPER_SECS)._perform(inbox)
+        except queue.Empty:
+            # If the inbox is no longer listed, a caller has just taken it.
+            with contextlib.suppress(ValueError):
+                _idle_helpers.remove(inbox)
+                return
+
+
+def in_parallel(jobs: list[Callable[[], Any]]) -> list[Any]:
+    """Runs the jobs at once. All have ended before the first error is raised."""
+    if len(jobs) == 1:
+        return [jobs[0]()]
+    results, errors = [], []
+    for call in [Call(job).start() for job in jobs]:
+        try:
+            results.append(call.result())
+        except Exception as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]
+    return results
+
+
+class Link:
+    """A session on the user's graph and one on each of our own graphs. They never recover.
+
+    Our ops live in graphs of their own and reach the user's variables by shared name, which keeps them
+    out of every saved graph and export.
+    """
+
+    def __init__(self, target: str, session: Any, side_config: Any, inline: bool = False) -> None:
+        self.session = session
+        self.fault: Severed | None = None
+        self.severed = threading.Event()
+        self.closed = threading.Event()
+        self._target = target
+        self._side_config = side_config
+        self._inline = inline
+        self._side_sessions: dict[Any, Any] = {}
+        self._calls: set[Call] = set()
+        self._lock = threading.Lock()
+
+    def call(self, work: Callable[[], Any], background: bool = False) -> Any:
+        if self._inline:
+            return work()
+        call = Call(work, background)
+        self._calls.add(call)
+        try:
+            if self.fault is not None:
+                raise self.fault
+            return call.start().result()
+        finally:
+            self._calls.discard(call)
+
+    def run(self, fetches: Any, feed_dict: Any = None, options: Any = None, run_metadata: Any = None) -> Any:
+        return self.call(lambda: self.session.run(fetches, feed_dict, options, run_metadata))
+
+    def run_side(self, graph: Any, fetches: Any, feed_dict: Any = None) -> Any:
+        with self._lock:
+            if self.fault is not None:
+                raise self.fault
+            if graph not in self._side_sessions:
+                self._side_sessions[graph] = tf.Session(self._target, graph=graph, config=self._side_config)
+            session = self._side_sessions[graph]
+        return self.call(lambda: session.run(fetches, feed_dict))
+
+    def register_graph(self) -> None:
+        self.call(lambda: compat.register_graph(self.session))
+
+    def pause(self, seconds: float) -> None:
+        if self.severed.wait(seconds):
+            assert self.fault is not None
+            raise self.fault
+
+    def busy_secs(self) -> float:
+        """The age of the oldest call that is not a queue runner's, which wait by design."""
+        started = [call.started for call in self._calls.copy() if not call.background]
+        return time.monotonic() - min(started) if started else 0.0
+
+    def abort_background(self, error: BaseException, older_than_secs: float) -> None:
+        for call in self._calls.copy():
+            if call.background and time.monotonic() - call.started > older_than_secs:
+                call.abort(error)
+
+    def sever(self, fault: Severed) -> None:
+        """Wakes every waiting call with `fault`, and closes the sessions behind their backs."""
+        with self._lock:
+            if self.fault is not None:
+                return
+            self.fault = fault
+            sessions = [self.session, *self._side_sessions.values()]
+            self._side_sessions.clear()
+        for call in self._calls.copy():
+            call.abort(fault)
+        self.severed.set()
+        if self._inline:
+            self._close(sessions)
+        else:
+            Call(lambda: self._close(sessions)).start()
+
+    def _close(self, sessions: list[Any]) -> None:
+        for session in sessions:
+            if session is not None:
+                with contextlib.suppress(tf.errors.OpError):
+                    session.close()
+        self.closed.set()
+
+
+def side_config(device_filters: list[str]) -> Any:
+    """The configuration of a session on one of our own graphs, which have nothing to optimise."""
+    config = tf.ConfigProto(device_filters=device_filters, allow_soft_placement=True)
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    config.graph_options.optimizer_options.opt_level = tf.OptimizerOptions.L0
+    return config

@@ -1,0 +1,160 @@
+"""The state that a graph holds, and the ops that write it."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import hashlib
+import json
+import re
+from typing import Any, Iterable
+
+from . import compat, graphs
+from .compat import tf
+
+_VARIABLES = ("Variable", "VariableV2", "VarHandleOp")
+_TABLES = ("MutableHashTableV2", "MutableHashTableOfTensorsV2", "MutableDenseHashTableV2")
+_CALLS = ("If", "While", "Case", "StatefulPartitionedCall")
+_OPTIMIZES = re.compile(r"(Resource)?(Sparse)?Apply[A-Z]")
+_WRITES = re.compile(
+    r"Assign|(Resource)?((Sparse)?Apply[A-Z]|Scatter(?!Nd$|NdNonAliasing)|StridedSliceAssign|CountUpTo)"
+    r"|LookupTable(Import|Insert|Remove)"
+)
+ASSIGNMENTS = ("Assign", "AssignVariableOp")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Variable:
+    op: Any
+    dtype: Any
+    shape: tuple[int, ...] | None
+    """`None` if it is not fully known."""
+    local: bool
+    trainable: bool
+
+    @property
+    def name(self) -> str:
+        return str(self.op.name)
+
+    @property
+    def task(self) -> str:
+        return graphs.task_of(self.op.device)
+
+    @property
+    def is_resource(self) -> bool:
+        return bool(self.op.type == "VarHandleOp")
+
+    @property
+    def nbytes(self) -> int:
+        """0 where the graph does not tell: unknown shapes and strings."""
+        if self.shape is None or self.dtype in (tf.string, tf.variant):
+            return 0
+        size = int(self.dtype.size)
+        for length in self.shape:
+            size *= length
+        return size
+
+    def describe(self) -> str:
+        shape = "of any shape" if self.shape is None else list(self.shape)
+        return f"{self.dtype.name} {shape} on {self.task or 'the default device'}"
+
+
+class Model:
+    """What a finished graph holds. Read once, in time linear in the graph."""
+
+    def __init__(self, graph: Any, global_step: Any = None) -> None:
+        self.graph = graph
+        self._ops_by_type: dict[str, list[Any]] = collections.defaultdict(list)
+        self.devices: set[str] = set()
+        for op in graph.get_operations():
+            self._ops_by_type[op.type].append(op)
+            self.devices.add(op.device)
+        self.variables = self._read_variables()
+        self.tables = self.ops_of_type(*_TABLES)
+        self.step_tensor = self._find_step(global_step)
+        self.step = None if self.step_tensor is None else self.variable_behind(self.step_tensor)
+        self.writers = self._find_writers()
+
+    def ops_of_type(self, *types: str) -> list[Any]:
+        return [op for name in types for op in self._ops_by_type.get(name, ())]
+
+    def ops_matching(self, pattern: Any) -> list[Any]:
+        return self.ops_of_type(*(name for name in self._ops_by_type if re.match(pattern, name)))
+
+    def variable_behind(self, tensor: Any) -> Variable | None:
+        """The variable that `tensor` is, reads or is the handle of."""
+        op = graphs.source_of(tensor)
+        if op.type == "ReadVariableOp":
+            op = graphs.source_of(op.inputs[0])
+        return self.variables.get(op)
+
+    @property
+    def state(self) -> list[Variable]:
+        """The variables that training builds up: all but the local ones."""
+        return [variable for variable in self.variables.values() if not variable.local]
+
+    @property
+    def trains(self) -> bool:
+        if self.ops_matching(_OPTIMIZES) or self.graph.get_collection(tf.GraphKeys.TRAIN_OP):
+            return True
+        counters = self.ops_of_type("AssignAdd", "AssignAddVariableOp")
+        return self.step is not None and any(self.writers.get(op) is self.step.op for op in counters)
+
+    def manifest(self) -> dict[str, str]:
+        return {variable.name: variable.describe() for variable in self.state}
+
+    def signature(self) -> str:
+        return hashlib.sha256(json.dumps(self.manifest(), sort_keys=True).encode()).hexdigest()[:16]
+
+    def writers_of_state(self) -> list[Any]:
+        local = {op for op, variable in self.variables.items() if variable.local}
+        return [writer for writer, target in self.writers.items() if target not in local]
+
+    def _read_variables(self) -> dict[Any, Variable]:
+        def collected(key: str) -> set[Any]:
+            return {getattr(each, "op", None) for each in self.graph.get_collection(key)}
+
+        local = collected(tf.GraphKeys.LOCAL_VARIABLES) - collected(tf.GraphKeys.GLOBAL_VARIABLES)
+        trainable = collected(tf.GraphKeys.TRAINABLE_VARIABLES)
+        variables = {}
+        for op in self.ops_of_type(*_VARIABLES):
+            shape = tf.TensorShape(op.get_attr("shape"))
+            known = tuple(shape.as_list()) if shape.is_fully_defined() else None
+            variables[op] = Variable(op, op.get_attr("dtype"), known, op in local, op in trainable)
+        return variables
+
+    def _find_step(self, given: Any) -> Any:
+        step = tf.train.get_global_step(self.graph) if given is None else given
+        return None if step is None else self.graph.as_graph_element(step)
+
+    def _find_writers(self) -> dict[Any, Any]:
+        """Maps each op that writes a variable or a mutable table to what it writes."""
+        holders = {*self.variables, *self.tables}
+        writers = {}
+        for op in [*self.ops_matching(_WRITES), *self._calls_that_write()]:
+            inputs = op.inputs if op.type in _CALLS else op.inputs[:1]
+            written = [source for source in map(graphs.source_of, inputs) if source in holders]
+            if written:
+                writers[op] = written[0]
+        return writers
+
+    def _calls_that_write(self) -> list[Any]:
+        calls = self.ops_of_type(*_CALLS)
+        if not calls:
+            return []
+        bodies = {each.signature.name: each.node_def for each in self.graph.as_graph_def().library.function}
+
+        def write(nodes: Iterable[Any], seen: set[str]) -> bool:
+            for node in nodes:
+                called = set(compat.function_names(node)) - seen
+                seen |= called
+                if _WRITES.match(node.op) or any(write(bodies.get(name, ()), seen) for name in called):
+                    return True
+            return False
+
+        return [op for op in calls if write([op.node_def], set())]
+
+
+def is_shared(table: Any) -> bool:
+    """Whether a table outlives the session that made it."""
+    return bool(graphs.attribute(table, "shared_name") or graphs.attribute(table, "use_node_name_sharing"))
