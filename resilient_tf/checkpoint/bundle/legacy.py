@@ -18,7 +18,7 @@ from .tensors import Box, Progress, Reader, TensorInfo, numpy_type, view_of
 
 
 def legacy_shards(prefix: str) -> list[str]:
-    """The files of a V1 checkpoint: `prefix` itself, or its shards. A sharded Saver names them with `?????`."""
+    """The files of a V1 checkpoint: `prefix` itself, or its shards. Savers name shards with `?????`."""
     if os.path.isfile(prefix):
         return [prefix]
     pattern = re.fullmatch(r"(.*)-\?{5}-of-(\d{5}|\?{5})", prefix, re.DOTALL)
