@@ -95,36 +95,37 @@ class PatientStore(Store):
         self._cancelled = cancelled or threading.Event()
 
     def list(self, folder: str = "") -> Listing:
-        return self._try("list", folder, lambda: self.direct.list(folder))
+        return self.attempt("list", folder, lambda: self.direct.list(folder))
 
     def size(self, name: str) -> int:
-        return self._try("read", name, lambda: self.direct.size(name))
+        return self.attempt("read", name, lambda: self.direct.size(name))
 
     def open(self, name: str) -> IO[bytes]:
-        return self._try("read", name, lambda: self.direct.open(name))
+        return self.attempt("read", name, lambda: self.direct.open(name))
 
     def read(self, name: str) -> bytes:
-        return self._try("read", name, lambda: self.direct.read(name))
+        return self.attempt("read", name, lambda: self.direct.read(name))
 
     def download(self, name: str, target: str) -> None:
-        self._try("read", name, lambda: self.direct.download(name, target))
+        self.attempt("read", name, lambda: self.direct.download(name, target))
 
     def write(self, name: str, data: bytes) -> None:
-        self._try("write", name, lambda: self.direct.write(name, data))
+        self.attempt("write", name, lambda: self.direct.write(name, data))
 
     def upload(self, source: str, name: str) -> None:
-        self._try("write", name, lambda: self.direct.upload(source, name))
+        self.attempt("write", name, lambda: self.direct.upload(source, name))
 
     def copy(self, name: str, new_name: str) -> None:
-        self._try("write", new_name, lambda: self.direct.copy(name, new_name))
+        self.attempt("write", new_name, lambda: self.direct.copy(name, new_name))
 
     def remove(self, name: str) -> None:
-        self._try("remove", name, lambda: self.direct.remove(name))
+        self.attempt("remove", name, lambda: self.direct.remove(name))
 
     def remove_folder(self, folder: str) -> None:
-        self._try("remove", folder, lambda: self.direct.remove_folder(folder))
+        self.attempt("remove", folder, lambda: self.direct.remove_folder(folder))
 
-    def _try(self, verb: str, name: str, call: Callable[[], T]) -> T:
+    def attempt(self, verb: str, name: str, call: Callable[[], T]) -> T:
+        """Runs `call`, which does `verb` to the file `name`."""
         what = redact(f"{verb} {self.locate(name)}")
         reminder = Reminder(first_secs=2.0)
         failures: list[BaseException] = []

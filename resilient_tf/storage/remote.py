@@ -97,9 +97,12 @@ class FsspecStore(Store):
         if self._connection is None or self._connection[0] != os.getpid():
             # Finding credentials can take longer than a request may.
             deadline = Deadline(max(self._deadline_secs, 30.0))
-            fs, path = deadline.run(lambda: fsspec.core.url_to_fs(self.url, **self._options))
+            fs, path = deadline.run(self._open_file_system)
             self._connection = (os.getpid(), fs, path)
         return self._connection
+
+    def _open_file_system(self) -> tuple[Any, str]:
+        return fsspec.core.url_to_fs(self.url, **self._options)
 
 
 class BucketStore(FsspecStore):

@@ -1,0 +1,1 @@
+"""Checkpoints at rest: the format of a directory, and how to read and change one safely."""

@@ -1,0 +1,70 @@
+"""Which chief may write to a directory. No store offers a lock, so the last to claim it wins."""
+
+from __future__ import annotations
+
+import os
+import socket
+import uuid
+from typing import Any
+
+from ...errors import CheckpointDirUnreachableError
+from ...storage.base import Store
+from ...storage.redaction import redact
+from .notes import OWNER
+
+# Claims of this process whose sessions have ended. An older session here may take over from them again.
+_released: set[str] = set()
+
+
+class SupersededError(CheckpointDirUnreachableError):
+    """A newer chief has taken the directory."""
+
+
+class Claim:
+    """`origin` is the local path that was resolved to this directory, if there was one."""
+
+    def __init__(self, state_file: str, origin: str | None) -> None:
+        self._state_file = state_file
+        self._origin = origin
+        self._token = uuid.uuid4().hex
+        self.directory_id = uuid.uuid4().hex
+        """Lasts through every run in the directory, until the directory is wiped."""
+
+    def prepare(self, store: Store) -> None:
+        """Learns what the last owner knew, and refuses a directory that another path resolves to."""
+        last = OWNER.read(store, self._state_file)
+        if self._origin and last.get("origin") not in (None, self._origin):
+            raise CheckpointDirUnreachableError(
+                f"{self._origin!r} and {last['origin']!r} both resolve to {redact(store.url)}, and the "
+                "second has used it. Choose another directory name or another root. If both mean the same run, "
+                "give the URL itself as the directory."
+            )
+        self._origin = self._origin or last.get("origin")
+        self.directory_id = last.get("directory_id", self.directory_id)
+
+    def take(self, store: Store) -> None:
+        _released.discard(self._token)
+        OWNER.write(
+            store,
+            self._state_file,
+            chief=self._token,
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            origin=self._origin,
+            directory_id=self.directory_id,
+        )
+
+    def check(self, store: Store) -> None:
+        owner: dict[str, Any] = OWNER.read(store, self._state_file)
+        if owner.get("chief") == self._token:
+            return
+        if owner and owner.get("chief") not in _released:
+            raise SupersededError(
+                f"A newer chief (process {owner.get('pid')} on {owner.get('host')}) has taken over "
+                f"{redact(store.url)}, so this one (process {os.getpid()} on {socket.gethostname()}) saves "
+                "no more. Run one chief for each directory."
+            )
+        self.take(store)
+
+    def release(self) -> None:
+        _released.add(self._token)

@@ -1,0 +1,201 @@
+"""Turns a name in a catalog into a local prefix whose every byte has been checked."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import os
+import re
+import shutil
+import threading
+import uuid
+from typing import Callable, Iterator
+
+from ...errors import CheckpointCorruptError
+from ...log import logger
+from ...storage.local import LocalStore
+from ...storage.redaction import redact
+from ...storage.resolver import is_url
+from ..bundle import BundleError, MissingFileError, open_checkpoint
+from .catalog import Catalog
+from .names import INDEX, step_of
+from .scratch import Scratch
+
+_DOWNLOADS_KEPT = 3
+_VERDICTS_KEPT = 256
+_GLOB_CHARACTERS = re.compile(r"[\[*?\\]")
+
+_lock = threading.Lock()
+_downloads: dict[str, collections.deque[str]] = collections.defaultdict(collections.deque)
+_verdicts: collections.OrderedDict[object, Verdict] = collections.OrderedDict()
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    step: int | None
+    prefix: str
+    """Local and verified, unless `on_ps_only`."""
+    on_ps_only: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Verdict:
+    prefix: str
+    fault: str | None = None
+    is_missing: bool = False
+
+
+def good_checkpoints(
+    catalog: Catalog,
+    scratch: Scratch,
+    *,
+    remember: bool,
+    readable_elsewhere: Callable[[str], bool] | None = None,
+    on_damage: Callable[[str], None] = lambda name: None,
+) -> Iterator[Checkpoint]:
+    """Yields the checkpoints that verify, best first, and raises if there are some but none does."""
+    where = redact(catalog.store.url)
+    faults: dict[str, str] = {}
+    good: set[str] = set()
+    waiting = list(catalog.candidates)
+    if catalog.state is None and (waiting or catalog.is_junk):
+        trouble = "unreadable" if catalog.is_junk else "missing"
+        _warn(
+            remember, f"The file {catalog.state_file!r} in {where} is {trouble}. Going by file names instead."
+        )
+    while waiting:
+        name = waiting.pop(0)
+        verdict = (examine_once if remember else examine)(catalog, name, scratch)
+        on_ps_only = (
+            verdict.is_missing
+            and not is_url(catalog.store.url)
+            and readable_elsewhere is not None
+            and readable_elsewhere(verdict.prefix)
+        )
+        if verdict.fault is None or on_ps_only:
+            if faults and not good:
+                _warn(remember, f"Falling back to the checkpoint {name} in {where}.")
+            good.add(name)
+            yield Checkpoint(name, step_of(name), verdict.prefix, on_ps_only)
+            continue
+        now = Catalog(catalog.store, catalog.state_file)
+        if (now.state, now.files(name)) != (catalog.state, catalog.files(name)):
+            # No damage: the trainer pruned or replaced it under us.
+            catalog, faults = now, {}
+            waiting = [each for each in now.candidates if each not in good]
+            continue
+        faults[name] = verdict.fault
+        on_damage(name)
+        _warn(remember, f"The checkpoint {name} in {where} is damaged: {verdict.fault}")
+    if faults and not good:
+        listing = "".join(f"\n  {name}: {fault}" for name, fault in faults.items())
+        raise CheckpointCorruptError(
+            f"No checkpoint in {where} can be read:{listing}\nNothing was deleted. Put back a good copy, or "
+            "use another directory to start afresh."
+        )
+
+
+def examine(
+    catalog: Catalog, name: str, scratch: Scratch, progress: Callable[[int, int], None] | None = None
+) -> Verdict:
+    """Reads the checkpoint through, after downloading it if it is remote."""
+    prefix = catalog.store.locate(name)
+    if not catalog.tensor_files(name):
+        return Verdict(prefix, "its files are missing.", is_missing=True)
+    folder = None
+
+    def verify() -> Verdict:
+        try:
+            with contextlib.closing(open_checkpoint(prefix)) as reader:
+                reader.verify(progress)
+        except BundleError as error:
+            fault = str(error).replace(os.path.dirname(prefix) + os.sep, "")
+            return Verdict(prefix, fault, isinstance(error, MissingFileError))
+        return Verdict(prefix)
+
+    try:
+        if is_url(prefix):
+            folder = _download(catalog, name, scratch)
+            prefix = os.path.join(folder, name)
+        # A disk that fails to answer says nothing against the checkpoint.
+        verdict = catalog.store.attempt("read", name, verify)
+    except FileNotFoundError:
+        verdict = Verdict(prefix, "one of its files has gone.", is_missing=True)
+    if folder is not None and verdict.fault is None:
+        _keep_download(catalog.store.url, folder)
+    elif folder is not None:
+        shutil.rmtree(folder, ignore_errors=True)
+    return verdict
+
+
+def literal(prefix: str, scratch: Scratch) -> str:
+    """A name for a local checkpoint with none of the characters that TensorFlow takes for a pattern."""
+    if is_url(prefix) or not _GLOB_CHARACTERS.search(prefix):
+        return prefix
+    folder, name = os.path.split(os.path.abspath(prefix))
+    scratch.prepare()
+    if not _GLOB_CHARACTERS.search(name) or "?????" in name:
+        alias = scratch.path("link", folder)
+        _link(folder, alias)
+        return os.path.join(alias, name)
+    alias = os.path.join(scratch.path("links", (folder, name)), _GLOB_CHARACTERS.sub("_", name))
+    os.makedirs(os.path.dirname(alias), exist_ok=True)
+    for entry in LocalStore(folder).list():
+        if entry.name.startswith(name):
+            _link(os.path.join(folder, entry.name), alias + entry.name[len(name) :])
+    return alias
+
+
+def _link(target: str, alias: str) -> None:
+    with contextlib.suppress(FileExistsError):
+        os.symlink(target, alias)
+
+
+def examine_once(catalog: Catalog, name: str, scratch: Scratch) -> Verdict:
+    """`examine`, once for as long as the checkpoint's files stay the same."""
+    files = tuple(catalog.files(name))
+    version: object = catalog.state.times.get(name) if catalog.state else None
+    if version is None and catalog.has_index(name) and files[-1].modified is None:
+        with contextlib.suppress(FileNotFoundError):
+            version = hash(catalog.store.read(name + INDEX))
+    key = (catalog.store.url, name, files, version)
+    verdict = _verdicts.get(key)
+    if verdict is None or not (verdict.fault or os.path.isdir(os.path.dirname(verdict.prefix))):
+        verdict = examine(catalog, name, scratch)
+        _note(key, verdict)
+    return verdict
+
+
+def _warn(once: bool, message: str) -> None:
+    if not (once and message in _verdicts):
+        logger.warning("%s", message)
+    _note(message, Verdict(""))
+
+
+def _note(key: object, verdict: Verdict) -> None:
+    with _lock:
+        _verdicts[key] = verdict
+        while len(_verdicts) > _VERDICTS_KEPT:
+            _verdicts.popitem(last=False)
+
+
+def _download(catalog: Catalog, name: str, scratch: Scratch) -> str:
+    scratch.prepare()
+    folder = scratch.path("download", uuid.uuid4())
+    try:
+        for entry in catalog.files(name):
+            catalog.store.download(entry.name, os.path.join(folder, entry.name))
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    return folder
+
+
+def _keep_download(url: str, folder: str) -> None:
+    with _lock:
+        kept = _downloads[f"{os.getpid()} {url}"]
+        kept.append(folder)
+        while len(kept) > _DOWNLOADS_KEPT:
+            shutil.rmtree(kept.popleft(), ignore_errors=True)

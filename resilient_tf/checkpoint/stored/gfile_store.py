@@ -1,0 +1,107 @@
+"""A store for the schemes that only TensorFlow knows."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import posixpath
+from typing import IO, Any, Iterator
+
+from ...log import one_line
+from ...options import Options
+from ...runtime.compat import tf
+from ...storage.base import Store
+from ...storage.remote import FsspecStore
+from ...storage.resolver import scheme_of
+from ...storage.stores import DEADLINE_SECS, UnknownSchemeError, open_store
+
+# Enough for a store that is merely busy, when the policy's own patience is shorter.
+_SHORTEST_DEADLINE_SECS = 3.0
+
+
+def store_for(url: str, options: Options) -> Store:
+    """`open_store`, falling back on TensorFlow's own file systems."""
+    deadline_secs = min(DEADLINE_SECS, max(options.retry.give_up_after_secs, _SHORTEST_DEADLINE_SECS))
+    try:
+        return open_store(url, options.storage_options, deadline_secs)
+    except UnknownSchemeError:
+        # TensorFlow's gs:// would ignore the storage options and every deadline, so that needs gcsfs.
+        if scheme_of(url) in ("gs", "gcs", "s3") or not _tensorflow_knows(url):
+            raise
+    return GfileStore(url, {}, deadline_secs)
+
+
+def _tensorflow_knows(url: str) -> bool:
+    if hasattr(tf.io.gfile, "get_registered_schemes"):
+        return scheme_of(url) in tf.io.gfile.get_registered_schemes()
+    try:
+        tf.io.gfile.exists(url)
+    except tf.errors.OpError as error:
+        return not isinstance(error, tf.errors.UnimplementedError)
+    return True
+
+
+class GfileStore(FsspecStore):
+    def _open_file_system(self) -> tuple[Any, str]:
+        return _GfileSystem(), self.url
+
+
+@contextlib.contextmanager
+def _as_os_errors() -> Iterator[None]:
+    try:
+        yield
+    except tf.errors.NotFoundError as error:
+        raise FileNotFoundError(errno.ENOENT, one_line(error)) from error
+    except (tf.errors.PermissionDeniedError, tf.errors.UnauthenticatedError) as error:
+        raise PermissionError(errno.EACCES, one_line(error)) from error
+    except tf.errors.ResourceExhaustedError as error:
+        raise OSError(errno.ENOSPC, one_line(error)) from error
+    except (tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.DeadlineExceededError) as error:
+        raise ConnectionError(one_line(error)) from error
+
+
+class _GfileSystem:
+    """The little of fsspec's interface that `FsspecStore` uses."""
+
+    def invalidate_cache(self) -> None:
+        """There is none of ours."""
+
+    @_as_os_errors()
+    def info(self, path: str) -> dict[str, Any]:
+        facts = tf.io.gfile.stat(path)
+        kind = "directory" if facts.is_directory else "file"
+        return {"name": path, "size": facts.length, "type": kind, "mtime": facts.mtime_nsec / 1e9}
+
+    @_as_os_errors()
+    def ls(self, path: str, detail: bool) -> list[dict[str, Any]]:
+        found = []
+        # Some file systems list everything below the path.
+        for name in {name.strip("/").split("/")[0] for name in tf.io.gfile.listdir(path)} - {""}:
+            with contextlib.suppress(FileNotFoundError):
+                found.append(self.info(posixpath.join(path, name)))
+        return found
+
+    def open(self, path: str, mode: str) -> _Stream:
+        if mode == "rb":
+            self.info(path)  # GFile opens nothing until the first read.
+        return _Stream(tf.io.gfile.GFile(path, mode), mode)
+
+    @_as_os_errors()
+    def rm_file(self, path: str) -> None:
+        tf.io.gfile.remove(path)
+
+    @_as_os_errors()
+    def makedirs(self, path: str, exist_ok: bool) -> None:
+        tf.io.gfile.makedirs(path)
+
+
+class _Stream(contextlib.AbstractContextManager):
+    def __init__(self, file: IO[bytes], mode: str) -> None:
+        self.read = _as_os_errors()(file.read)
+        self.write = _as_os_errors()(file.write)
+        self.close = _as_os_errors()(file.close)
+        if mode == "wb":
+            self.write(b"")  # Creates the file, even if it stays empty.
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
