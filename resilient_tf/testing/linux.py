@@ -1,0 +1,46 @@
+"""System calls that the standard library lacks. Each raises `OSError` where the system does not offer it."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+_PR_SET_PDEATHSIG = 1
+_CLONE_NEWNS = 0x20000
+_CLONE_NEWUSER = 0x10000000
+_MS_BIND = 0x1000
+_MS_REC = 0x4000
+_MS_PRIVATE = 0x40000
+
+
+def _call(name: str, *args: Any) -> int:
+    if not sys.platform.startswith("linux"):
+        raise OSError(errno.ENOSYS, f"{name} needs Linux")
+    words = [ctypes.c_ulong(arg) if isinstance(arg, int) else arg for arg in args]
+    result = int(getattr(ctypes.CDLL(None, use_errno=True), name)(*words))
+    if result < 0:
+        raise OSError(ctypes.get_errno(), f"{name}: {os.strerror(ctypes.get_errno())}")
+    return result
+
+
+def die_with_parent() -> None:
+    _call("prctl", _PR_SET_PDEATHSIG, int(signal.SIGKILL))
+
+
+def mount_privately(source: str, target: str) -> None:
+    """Shows `source` at `target`, to this process and its children alone. It must have one thread."""
+    try:
+        _call("unshare", _CLONE_NEWNS)
+    except PermissionError:
+        user, group = os.geteuid(), os.getegid()
+        _call("unshare", _CLONE_NEWUSER | _CLONE_NEWNS)
+        Path("/proc/self/setgroups").write_text("deny")
+        Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
+        Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
+    _call("mount", None, b"/", None, _MS_REC | _MS_PRIVATE, None)
+    _call("mount", os.fsencode(source), os.fsencode(target), None, _MS_BIND, None)

@@ -1,0 +1,44 @@
+import os
+
+import pytest
+
+# Set before any test module is imported, because TensorFlow, fsspec and gcsfs read them as they load.
+os.environ.update(
+    TF_CPP_MIN_LOG_LEVEL="2",
+    CUDA_VISIBLE_DEVICES="",
+    # These keep gcsfs and botocore on loopback. A test that runs an emulator gives its own port.
+    STORAGE_EMULATOR_HOST="http://127.0.0.1:9",
+    FSSPEC_GCS_TOKEN="anon",
+    GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",
+    GCSFS_NO_TELEMETRY="1",
+    NO_GCE_CHECK="true",
+    AWS_EC2_METADATA_DISABLED="true",
+)
+
+
+def _forget_settings():
+    for name in list(os.environ):
+        if name.startswith("RESILIENT_TF_") or name == "TF_CONFIG":
+            del os.environ[name]
+
+
+def pytest_configure(config):
+    _forget_settings()
+    # An installed package has registered its plugin already, under the name of its entry point.
+    if not config.pluginmanager.has_plugin("resilient_tf"):
+        config.pluginmanager.import_plugin("resilient_tf.testing.plugin")
+
+
+@pytest.fixture(autouse=True)
+def _settings_stay_in_their_test():
+    yield
+    _forget_settings()
+
+
+@pytest.fixture
+def graph():
+    """A fresh default graph."""
+    from resilient_tf.runtime.compat import tf
+
+    with tf.Graph().as_default() as fresh:
+        yield fresh
