@@ -7,8 +7,8 @@ import tempfile
 import threading
 from typing import Any
 
-from ..log import one_line
 from ..runtime import compat_debug
+from ..runtime.compat import tf
 from ..runtime.compat_debug import StockCLIHook, StockCLISession, StockDumpingHook, StockDumpingSession
 from .guard import BYTE_LIMIT_VARIABLE, Guard, require_some_room
 from .room import shortage
@@ -27,6 +27,21 @@ class _GuardedSession(compat_debug.WatchListener):
         self._guarded_root, self._guard, self._this_run = root, Guard(), threading.local()
         super().__init__(*args, **kwargs)
         self._is_built = True
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            result = super().run(*args, **kwargs)  # type: ignore[misc]
+        except (tf.errors.OpError, ValueError) as error:
+            # Some versions stumble over the debug op's name while they report its error.
+            self._explain_byte_limit(error.__context__)
+            self._explain_byte_limit(error)
+            raise
+        self._explain_byte_limit(result)  # Stock hands an op's error back as the run's value.
+        return result
+
+    def _explain_byte_limit(self, error: Any) -> None:
+        if isinstance(error, tf.errors.OpError) and BYTE_LIMIT_VARIABLE in error.message:
+            raise shortage(self._guarded_root, "bytes", f"the dump reached {BYTE_LIMIT_VARIABLE}") from error
 
     def on_run_start(self, request: Any) -> Any:
         self._this_run.request = request
@@ -53,12 +68,6 @@ class DumpingDebugWrapperSession(_GuardedSession, StockDumpingSession):
     def prepare_run_debug_urls(self, fetches: Any, feed_dict: Any) -> Any:
         require_some_room(self._guarded_root)
         return super().prepare_run_debug_urls(fetches, feed_dict)
-
-    def on_run_end(self, request: Any) -> Any:
-        # Stock would hand this error back as the run's value.
-        if request.tf_error is not None and BYTE_LIMIT_VARIABLE in request.tf_error.message:
-            raise shortage(self._guarded_root, "bytes", one_line(request.tf_error, 500)) from request.tf_error
-        return super().on_run_end(request)
 
 
 class LocalCLIDebugWrapperSession(_GuardedSession, StockCLISession):
