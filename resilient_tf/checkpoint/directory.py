@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 import os
 import posixpath
 import threading
@@ -19,7 +20,7 @@ from ..storage.redaction import redact
 from ..storage.resolver import PathLike, is_url, normalise, resolve_checkpoint_dir
 from .stored.catalog import Catalog
 from .stored.claim import Claim, SupersededError
-from .stored.fetch import Checkpoint, good_checkpoints
+from .stored.fetch import Checkpoint, drop_download, good_checkpoints
 from .stored.mirror import Mirror
 from .stored.names import INDEX, check_plain, owner_of
 from .stored.notes import FINISHED
@@ -71,6 +72,7 @@ class RunDirectory:
         self._lock = _locks.setdefault((os.getpid(), self.url), threading.RLock())
         self._cancelled = threading.Event()
         self._damaged: set[str] = set()
+        self._commits = 0
         self._newest_prefix: str | None = None
         self._is_writer = self._is_finished = False
 
@@ -122,20 +124,20 @@ class RunDirectory:
         Raises:
             CheckpointCorruptError: There are checkpoints, and none is good.
         """
+        commits = self._commits
         catalog = self._catalog()
-        for checkpoint in good_checkpoints(
+        found = good_checkpoints(
             catalog,
             self._place.scratch,
             remember=False,
             readable_elsewhere=readable_elsewhere,
             on_damage=self._damaged.add,
-        ):
-            if self._is_writer and not checkpoint.on_ps_only:
-                files = files_at(checkpoint.prefix)
-                with self._lock:
-                    prefix = self._keep_locally(checkpoint.name, files, catalog.state or State())
-                checkpoint = dataclasses.replace(checkpoint, prefix=prefix or checkpoint.prefix)
-            yield checkpoint
+        )
+        for best in itertools.islice(found, 1):
+            if self._is_writer and self._place.has_copy and not best.on_ps_only:
+                best = self._moved_to_working_copy(best, catalog, commits)
+            yield best
+        yield from found
 
     def start_afresh(self) -> None:
         """Sets the old checkpoints aside, so that the directory reads as empty."""
@@ -256,10 +258,26 @@ class RunDirectory:
                 with contextlib.suppress(CheckpointDirUnreachableError):
                     self._publisher(self._hasty_store()).sweep()
             raise
+        self._commits += 1
         self._damaged.discard(commit.name)
         if self._is_finished:
             self.mark_finished()
         return state
+
+    def _moved_to_working_copy(self, checkpoint: Checkpoint, catalog: Catalog, commits: int) -> Checkpoint:
+        """Leaves it where it is if a commit is under way, or has put a newer one there since `commits`."""
+        prefix = None
+        if self._lock.acquire(blocking=False):
+            try:
+                if commits == self._commits:
+                    files = files_at(checkpoint.prefix)
+                    prefix = self._keep_locally(checkpoint.name, files, catalog.state or State())
+            finally:
+                self._lock.release()
+        if prefix is None:
+            return checkpoint
+        drop_download(self.url, checkpoint.prefix)
+        return dataclasses.replace(checkpoint, prefix=prefix)
 
     def _keep_locally(
         self, name: str, files: Mapping[str, str | bytes], state: State, is_newest: bool = True

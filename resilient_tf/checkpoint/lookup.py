@@ -58,7 +58,7 @@ def latest_checkpoint(
         if checkpoint is None:
             return None
         prefix = checkpoint.prefix
-    return literal(prefix, place.scratch)
+    return _as_stock_spells_it(prefix, checkpoint_dir, place)
 
 
 def checkpoints_iterator(
@@ -92,7 +92,7 @@ def checkpoints_iterator(
                     return
                 continue
             last, due = without_spare(checkpoint.name), time.monotonic() + min_interval_secs
-            yield literal(checkpoint.prefix, place.scratch)
+            yield _as_stock_spells_it(checkpoint.prefix, checkpoint_dir, place)
             time.sleep(max(0.0, due - time.monotonic()))
 
     return poll()
@@ -148,11 +148,19 @@ def _place(path: PathLike, options: Options, latest_filename: str | None = None)
     return place
 
 
+def _as_stock_spells_it(prefix: str, typed: PathLike, place: Place) -> str:
+    """Scripts compare the result with paths that they have built from their own directory."""
+    folder, name = os.path.split(prefix)
+    if folder == place.local_path and not is_url(typed):
+        prefix = os.path.join(os.fsdecode(typed), name)
+    return literal(prefix, place.scratch)
+
+
 def _newest(place: Place, catalog: Catalog) -> Checkpoint | None:
     deadline = time.monotonic() + _SPARE_WAIT_SECS
     while _names_a_passing_spare(catalog) and time.monotonic() < deadline:
         time.sleep(0.02)
-        catalog = Catalog(catalog.store, catalog.state_file)
+        catalog = catalog.again()
     # Stock TensorFlow leaves the chief only the `checkpoint` file when the PS has a disk of its own.
     all_elsewhere = catalog.state is not None and catalog.state.stamp is None and not catalog.bundles
     found = good_checkpoints(

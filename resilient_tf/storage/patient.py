@@ -75,6 +75,8 @@ def _advice(error: BaseException) -> str:
         return "Access is denied: give this task's account the right to read, write and delete there."
     if getattr(error, "errno", None) in _FULL:
         return "The disk is full: free some space, or keep fewer checkpoints."
+    if isinstance(error, TypeError):
+        return "Check the storage options against the installed back end."
     if will_pass(error):
         return "Check the store and the network, or raise RESILIENT_TF_GIVE_UP_AFTER_SECS."
     return (

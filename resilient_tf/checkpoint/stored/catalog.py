@@ -10,7 +10,7 @@ from ...storage.base import Entry
 from ...storage.patient import PatientStore
 from ...storage.redaction import redact
 from . import state as state_format
-from .names import DEFAULT_STATE_FILE, INDEX, bundle_of, owner_of, series_of, step_of
+from .names import DEFAULT_STATE_FILE, INDEX, bundle_of, owner_of, series_of, shard_count, step_of
 from .notes import FINISHED, JOURNAL, OWNER
 from .state import State
 
@@ -51,6 +51,10 @@ class Catalog:
         """Those that have a step and an index."""
         return [name for name in self.bundles if self.has_index(name) and step_of(name) is not None]
 
+    def again(self) -> Catalog:
+        """The same directory, as it is now."""
+        return Catalog(self.store, self.state_file)
+
     def files(self, name: str) -> list[Entry]:
         """The checkpoint's files, its index last."""
         return sorted(self._files.get(name, ()), key=lambda entry: entry.name == name + INDEX)
@@ -60,6 +64,18 @@ class Catalog:
 
     def has_index(self, name: str) -> bool:
         return name + INDEX in self.entries
+
+    def missing_files(self, name: str) -> str | None:
+        """What the listing alone shows to be missing, in words."""
+        files = self.tensor_files(name)
+        shards = [count for count in (shard_count(entry.name) for entry in files) if count]
+        if not files:
+            return "its files are missing."
+        if shards and not self.has_index(name):
+            return "its index is missing."
+        if self.has_index(name) and len(shards) < min(shards, default=1):
+            return "a data file is missing."
+        return None
 
     def half_written(self) -> list[str]:
         """What the journal says was being written, and has no whole index."""

@@ -36,8 +36,8 @@ class Claim:
         if self._origin and last.get("origin") not in (None, self._origin):
             raise CheckpointDirUnreachableError(
                 f"{self._origin!r} and {last['origin']!r} both resolve to {redact(store.url)}, and the "
-                "second has used it. Choose another directory name or another root. If both mean the same run, "
-                "give the URL itself as the directory."
+                "second has used it. Choose another directory name or another root. If both mean the same "
+                "run, give the URL itself as the directory."
             )
         self._origin = self._origin or last.get("origin")
         self.directory_id = last.get("directory_id", self.directory_id)

@@ -80,7 +80,7 @@ def good_checkpoints(
             good.add(name)
             yield Checkpoint(name, step_of(name), verdict.prefix, on_ps_only)
             continue
-        now = Catalog(catalog.store, catalog.state_file)
+        now = catalog.again()
         if (now.state, now.files(name)) != (catalog.state, catalog.files(name)):
             # No damage: the trainer pruned or replaced it under us.
             catalog, faults = now, {}
@@ -102,8 +102,9 @@ def examine(
 ) -> Verdict:
     """Reads the checkpoint through, after downloading it if it is remote."""
     prefix = catalog.store.locate(name)
-    if not catalog.tensor_files(name):
-        return Verdict(prefix, "its files are missing.", is_missing=True)
+    missing = catalog.missing_files(name)
+    if missing is not None:
+        return Verdict(prefix, missing, is_missing=True)
     folder = None
 
     def verify() -> Verdict:
@@ -199,3 +200,10 @@ def _keep_download(url: str, folder: str) -> None:
         kept.append(folder)
         while len(kept) > _DOWNLOADS_KEPT:
             shutil.rmtree(kept.popleft(), ignore_errors=True)
+
+
+def drop_download(url: str, prefix: str) -> None:
+    """Frees a download early. Any other prefix is left alone."""
+    with _lock, contextlib.suppress(ValueError):
+        _downloads[f"{os.getpid()} {url}"].remove(os.path.dirname(prefix))
+        shutil.rmtree(os.path.dirname(prefix), ignore_errors=True)

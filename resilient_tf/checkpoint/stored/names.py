@@ -53,6 +53,12 @@ def bundle_of(filename: str) -> str | None:
     return match.group(1) if match else None
 
 
+def shard_count(filename: str) -> int:
+    """How many data files the checkpoint of this one has. 0 for any other file."""
+    match = re.search(r"\.data-[0-9]{5,}-of-([0-9]{5,})$", filename)
+    return int(match.group(1)) if match else 0
+
+
 def owner_of(filename: str) -> str:
     """The checkpoint that the file would belong to. One in the V1 format is named by a file or a pattern."""
     if filename.endswith(".meta"):

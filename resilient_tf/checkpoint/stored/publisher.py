@@ -14,7 +14,7 @@ from ...storage.base import PARTIAL_PREFIX
 from ...storage.patient import PatientStore
 from ...storage.redaction import redact
 from .catalog import Catalog
-from .names import DEFAULT_STATE_FILE, INDEX, PRIVATE_PREFIX, SET_ASIDE, spare_for
+from .names import DEFAULT_STATE_FILE, INDEX, PRIVATE_PREFIX, SET_ASIDE, spare_for, step_of
 from .notes import JOURNAL
 from .retention import Retention, after_commit
 from .state import Stamp, State
@@ -86,7 +86,7 @@ class Publisher:
         if commit.write_state or spares:
             self._write_state(after)
         try:
-            self._delete(Catalog(self._store, self._state_file), doomed + spares, commit.meta_suffix)
+            self._delete(catalog.again(), doomed + spares, commit.meta_suffix)
             self._journal(after if after.names else None)
         except CheckpointDirUnreachableError as error:
             logger.warning("%s is committed, and pruning is left to the next commit. %s", name, error)
@@ -103,7 +103,7 @@ class Publisher:
         doomed = journal["pruning"] if catalog.state else []
         self._delete(catalog, [*catalog.half_written(), *doomed], journal["meta_suffix"])
         self._journal(catalog.state)
-        return Catalog(self._store, self._state_file)
+        return catalog.again()
 
     def clear_debris(self) -> Catalog:
         """`sweep`, and also the temporary files that only a killed process leaves."""
@@ -138,9 +138,14 @@ class Publisher:
         before = catalog.state or State()
         if catalog.is_junk:
             self._copy_aside([self._state_file])
-        older = before.names[: before.names.index(name)] if name in before.names else ()
+        if name in before.names:
+            older = before.names[: before.names.index(name)]
+        else:
+            older = tuple(each for each in before.names if (step_of(each) or 0) < (step_of(name) or 0))
         # No checkpoint is called "", so the file reads as edited until the next commit.
-        self._write_state(dataclasses.replace(before, newest=name, names=(*older, name), committed=""))
+        after = dataclasses.replace(before, newest=name, names=(*older, name), committed="")
+        self._write_state(after)
+        self._journal(after)  # This also calls off any pruning that a killed chief left undone.
 
     def _keep_evidence(self, catalog: Catalog, name: str, damaged: Container[str]) -> None:
         """Copies what the commit is about to overwrite, unless that is a sound checkpoint of this run."""

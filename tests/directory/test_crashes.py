@@ -1,0 +1,159 @@
+"""A chief dies at each storage operation in turn."""
+
+import contextlib
+import itertools
+import os
+import re
+import tempfile
+import uuid
+
+import pytest
+from hypothesis import HealthCheck, given, settings, strategies
+
+from resilient_tf.storage import local
+from resilient_tf.storage.stores import open_store
+from tests.stores import BareFileSystem
+
+from .support import DATA, chief, names, resumed, save, steps, stock_run, value_at
+
+
+class Killed(BaseException):
+    """Not an `Exception`, so that nothing retries or tidies up."""
+
+
+@contextlib.contextmanager
+def killed_at(change):
+    """Lets that many changes to any store through, then nothing. Yields a list that is true if it fired."""
+    fired, count = [], itertools.count()
+
+    def tick(operation, path):
+        if operation in ("create", "write", "remove") and next(count) >= change:
+            fired.append(path)
+            raise Killed
+
+    def guarded(function):
+        def call(*paths, **keywords):
+            if os.path.basename(os.path.dirname(paths[-1])) not in ("", *tempfile.gettempdir().split("/")):
+                tick("write", paths[-1])
+            return function(*paths, **keywords)
+
+        return call
+
+    with pytest.MonkeyPatch.context() as patch, contextlib.suppress(Killed):
+        patch.setattr(BareFileSystem, "before", tick)
+        patch.setattr(os, "replace", guarded(os.replace))
+        patch.setattr(os, "remove", guarded(os.remove))
+        yield fired
+
+
+@pytest.fixture(autouse=True)
+def _no_waiting_for_the_disk(monkeypatch):
+    monkeypatch.setattr(local, "_flush", lambda path: None)
+
+
+def assert_no_debris(url):
+    checkpoints = {name[: -len(".index")] for name in names(url) if name.endswith(".index")}
+    whole = {name + suffix for name in checkpoints for suffix in (".index", DATA, ".meta")}
+    ours = re.compile(r"checkpoint|set-aside|\.resilient_tf\.checkpoint\.\w+")
+    assert {name for name in names(url) if not ours.fullmatch(name)} == whole
+
+
+@pytest.mark.parametrize("kind", ["plain", "url"])
+@pytest.mark.parametrize(
+    ("before", "step"), [((), 1), ((1,), 2), ((1,), 1)], ids=["first", "next", "same name"]
+)
+def test_a_save_that_dies_anywhere(kind, before, step, tmp_path, bare_url):
+    for change in itertools.count():
+        url = f"{tmp_path if kind == 'plain' else bare_url}/{change}"
+        directory = chief(url)
+        for each in before:
+            save(directory, each, keep=1, meta_graph=b"graph")
+        with killed_at(change) as fired:
+            save(directory, step, value=99, keep=1, meta_graph=b"graph")
+        allowed = {99, before[-1] if before else None} if fired else {99}
+        assert resumed(url) in allowed
+        successor = chief(url)
+        assert resumed(url) in allowed
+        assert_no_debris(url)
+        assert value_at(save(successor, step, value=100, keep=1, meta_graph=b"graph")) == resumed(url) == 100
+        assert_no_debris(url)
+        if not fired:
+            break
+    assert change > 8 and steps(url) == [step]
+
+
+def test_a_chief_that_dies_anywhere_leaves_a_usable_working_copy(machine, bare_url):
+    for change in itertools.count():
+        typed, root = machine(f"pod{change}"), f"{bare_url}/{change}"
+        directory = chief(typed, root=root)
+        save(directory, 1, keep=1)
+        with killed_at(change) as fired:
+            save(directory, 2, keep=1)
+        best = next(chief(typed, root=root).checkpoints())
+        assert best.prefix == str(typed / best.name) and steps(typed) == [best.step]
+        assert value_at(best.prefix) == resumed(f"{root}/train")
+        if not fired:
+            break
+    assert change > 15 and best.step == 2
+
+
+def test_an_import_that_dies_anywhere_is_done_again(machine, bare_url, tmp_path):
+    stock_run(str(tmp_path / "stock"), 1, 2)
+    for change in itertools.count():
+        typed, root = machine(f"pod{change}"), f"{bare_url}/{change}"
+        for name in names(tmp_path / "stock"):
+            open_store(tmp_path / "stock").download(name, str(typed / name))
+        with killed_at(change) as fired:
+            chief(typed, root=root)
+        chief(typed, root=root)
+        assert resumed(f"{root}/train") == 2 and steps(f"{root}/train") == [1, 2]
+        if not fired:
+            break
+    assert change > 12
+
+
+def test_starting_afresh_that_dies_anywhere_loses_nothing(bare_url):
+    for change in itertools.count():
+        url = f"{bare_url}/{change}"
+        directory = chief(url)
+        save(directory, 1, 2)
+        with killed_at(change) as fired:
+            directory.start_afresh()
+        successor = chief(url)
+        if successor.record().has_checkpoints:
+            assert successor.record().stamp.run_name == "run"
+            successor.start_afresh()
+        assert steps(url) == []
+        assert [1, 2] in [steps(f"{url}/set-aside/{aside}") for aside in names(url, "set-aside")]
+        if not fired:
+            break
+    assert change > 10
+
+
+@pytest.mark.parametrize("kind", ["plain", "url"])
+@settings(
+    derandomize=True, database=None, deadline=None, max_examples=30, suppress_health_check=list(HealthCheck)
+)
+@given(
+    saves=strategies.lists(
+        strategies.tuples(
+            strategies.integers(0, 2),  # Steps since the last save.
+            strategies.integers(1, 3),  # How many to keep.
+            strategies.none() | strategies.integers(0, 40),  # When to die.
+        ),
+        min_size=3,
+        max_size=8,
+    )
+)
+def test_any_sequence_of_saves_crashes_and_restarts(kind, saves, tmp_path, bare_url):
+    url = f"{tmp_path if kind == 'plain' else bare_url}/{uuid.uuid4().hex}"
+    directory, step, committed = chief(url), 0, 0
+    for serial, (advance, keep, change) in enumerate(saves, start=1):
+        step += advance
+        with killed_at(float("inf") if change is None else change) as fired:
+            save(directory, step, value=serial, keep=keep, meta_graph=b"graph")
+            committed = serial
+        if fired:
+            directory = chief(url)
+        assert committed <= (resumed(url) or 0) <= serial
+        assert_no_debris(url)

@@ -1,0 +1,1 @@
+from tests.stores import any_url, bare_url, gcs_url, s3_url  # noqa: F401
