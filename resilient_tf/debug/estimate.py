@@ -32,12 +32,17 @@ class Dump(NamedTuple):
     is_float: bool
     is_guess: bool
 
+    @property
+    def graph_bytes(self) -> int:
+        """What the watch's two nodes add to the dumped graph."""
+        return int(_HEADER_BYTES + 4 * self.watch.ByteSize())
+
 
 class Estimate(NamedTuple):
     dumps: list[Dump]
     tasks: set[str]
     graph_bytes: int
-    """Each run also dumps its graph, with two more nodes for each watch."""
+    """Each run also dumps its graph."""
     hidden_files: int
     """From loops that are functions, which only the wildcard watches."""
 
@@ -60,7 +65,6 @@ def estimate(watches: Iterable[Any], graph: Any, fetches: Any, feed_dict: Any) -
         size += _HEADER_BYTES + 2 * len(op.name)
         is_float = tensor.dtype.is_floating or tensor.dtype.is_complex
         dumps.append(Dump(watch, task_of(op.device), path, files, size, is_float, is_guess or op in looped))
-        graph_bytes += _HEADER_BYTES + 4 * watch.ByteSize()
     loops = sum(op.type in _LOOP_FUNCTIONS for op in ops.values())
     tasks = {task_of(op.device) for op in ops.values()}
     return Estimate(dumps, tasks, graph_bytes, loops * _LOOP_TURNS * _FILES_IN_A_LOOP_BODY)

@@ -21,6 +21,7 @@ _WILDCARD_FACTOR = 2
 _HEADROOM_FACTOR = 2
 """Other threads and tasks may be dumping to the same disk, so a run takes half of what is free at most."""
 _METADATA_FILES = 4
+_USUAL_BLOCK_BYTES = 4096
 _DEVICE_FOLDER_CHARS = 100
 _NAME_SLACK_CHARS = 16
 
@@ -54,7 +55,7 @@ class _Bill:
     def with_dump(self, dump: Dump) -> tuple[int, int]:
         folders = len(self._new_folders(dump))
         blocks = folders + dump.files * -(-dump.file_bytes // self._block_bytes)
-        return self.files + folders + dump.files, self.bytes + blocks * self._block_bytes
+        return self.files + folders + dump.files, self.bytes + blocks * self._block_bytes + dump.graph_bytes
 
     def add(self, dump: Dump) -> None:
         self.files, self.bytes = self.with_dump(dump)
@@ -107,7 +108,7 @@ class Guard:
             if target:
                 dumps = plan.dumps if chosen is None else chosen
                 sizes = {
-                    task: _total(plan, [dump for dump in dumps if dump.task == task], 4096)[1]
+                    task: _total(plan, [dump for dump in dumps if dump.task == task], _USUAL_BLOCK_BYTES)[1]
                     for task in plan.tasks
                 }
                 try_other_tasks(target, directory, sizes)
@@ -119,17 +120,17 @@ class Guard:
 
     def _choose(self, directory: str, plan: Estimate, has_wildcard: bool) -> list[Dump] | None:
         """The dumps to keep, or None for everything that was asked for."""
-        files, size = _total(plan, plan.dumps, 4096)
+        files, size = _total(plan, plan.dumps, _USUAL_BLOCK_BYTES)
         if has_wildcard:
             files, size = files * _WILDCARD_FACTOR + plan.hidden_files, size * _WILDCARD_FACTOR
-            size += plan.hidden_files * 4096
+            size += plan.hidden_files * _USUAL_BLOCK_BYTES
         room = measure_room(directory, files * _HEADROOM_FACTOR, size * _HEADROOM_FACTOR)
         if plan.hidden_files or any(dump.is_guess for dump in plan.dumps):
             _limit_stock_bytes(room)
 
         bill = _Bill(plan, room.block_bytes)
         _require(directory, room, bill.files, bill.bytes)
-        if plan.graph_bytes > room.file_bytes:
+        if plan.graph_bytes + sum(dump.graph_bytes for dump in plan.dumps) > room.file_bytes:
             raise shortage(directory, "file size allowance", f"a file may have {room.file_bytes:,} bytes")
         if len(os.fsencode(directory)) + 2 * _DEVICE_FOLDER_CHARS > room.longest_path:
             raise shortage(directory, "path length", f"a path may have {room.longest_path} characters")

@@ -29,7 +29,7 @@ _REFUSALS = {
 def try_other_tasks(target: str, directory: str, sizes: Mapping[str, int]) -> None:
     """Raises `DebugDumpError` if a task cannot write its number of bytes to `directory`."""
     topology = discover(target)
-    # No op can remove a file, so on a disk that we do not see an empty one stays. Its name does not vary.
+    # No op can remove a file, so on a disk that we do not see an empty one stays.
     path = os.path.join(directory, f".resilient_tf-trial-{os.getpid()}")
     for task, size in sizes.items():
         if task in ("", topology.task) or (task == (topology.task or "").rpartition("/")[0]):

@@ -151,3 +151,14 @@ def test_a_million_events_take_little_memory(tmp_path):
     found, peak = report_in_a_process(tmp_path)
     assert (found["fault_count"], found["checkpoint_count"], found["step"]) == (10_000, 90_000, 999_999)
     assert peak - report_in_a_process(VERSION_1)[1] < 20 * 1024
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["killed-ps", "killed-chief"])
+def test_the_report_agrees_with_a_drill(report, tmp_path, capsys, fault):
+    assert cli.main(["drill", "--no-stock", "--json", "--fault", fault, "--keep", str(tmp_path)]) == 0
+    drilled = json.loads(capsys.readouterr().out)["faults"][0]["resilient"]
+    found = report(drilled["run"])
+    culprit = {"killed-ps": "/job:ps/task:0", "killed-chief": "/job:worker/task:0"}[fault]
+    assert [each["where"] for each in found["faults"]] == [culprit]
+    assert (found["steps_lost"], found["state"]) == (drilled["steps_lost"], "finished")
