@@ -9,7 +9,7 @@ import os
 import posixpath
 import threading
 import weakref
-from typing import Any, Callable, Iterator, Mapping
+from typing import Any, Callable, ContextManager, Iterator, Mapping
 
 from ..errors import CheckpointDirUnreachableError
 from ..log import logger, one_line
@@ -20,7 +20,7 @@ from ..storage.redaction import redact
 from ..storage.resolver import PathLike, is_url, normalise, resolve_checkpoint_dir
 from .stored.catalog import Catalog
 from .stored.claim import Claim, SupersededError
-from .stored.fetch import Checkpoint, drop_download, good_checkpoints
+from .stored.fetch import Checkpoint, drop_download, good_checkpoints, vouch_for
 from .stored.mirror import Mirror
 from .stored.names import INDEX, check_plain, owner_of
 from .stored.notes import FINISHED
@@ -90,18 +90,13 @@ class RunDirectory:
 
     def open_for_writing(self) -> None:
         """Shows that the directory can be written, and takes it over from any older chief."""
-        place, retry = self._place, self._place.options.retry
+        place = self._place
         resolve_checkpoint_dir(place.typed, place.options.root or "")  # For its warning.
-        brief = dataclasses.replace(retry, give_up_after_secs=min(retry.give_up_after_secs, _PROBE_SECS))
-        probe, store = place.store(self._cancelled, brief), place.store(self._cancelled)
+        probe, store = self._hasty_store(_PROBE_SECS), place.store(self._cancelled)
         with self._lock, self._explaining_local_errors():
             self._claim.prepare(probe)
-            if place.has_copy:
-                record = Catalog(store, place.state_file)
-                place.working_copy().bind(
-                    record, self._claim.directory_id, place.options.run, place.is_private
-                )
-            self._claim.take(probe)
+            with self._binding_working_copy(store):
+                self._claim.take(probe)
             FINISHED.remove(probe, place.state_file)
             self._publisher(store).clear_debris()
             self._is_writer, self._is_finished = True, False
@@ -172,6 +167,9 @@ class RunDirectory:
             source = Source(sizes, lambda suffix, filename: store.upload(files[suffix], filename))
             state = self._publish(store, source, commit)
             prefix = self._keep_locally(name, {**files, **meta}, state, is_newest=commit.write_state)
+            if prefix is not None:
+                with contextlib.suppress(CheckpointDirUnreachableError):
+                    vouch_for(Catalog(self._hasty_store(), self._place.state_file), name, prefix)
             return prefix or store.locate(name)
 
     def commit_in_place(
@@ -232,6 +230,15 @@ class RunDirectory:
                 Deadline(_LAST_SYNC_SECS).run(self.sync)
             except TimeoutError:
                 logger.warning("Some files in %s have not reached %s.", self.local_path, redact(self.url))
+
+    def _binding_working_copy(self, store: PatientStore) -> ContextManager[None]:
+        place = self._place
+        if not place.has_copy:
+            return contextlib.nullcontext()
+        record = Catalog(store, place.state_file)
+        return place.working_copy().binding(
+            record, self._claim.directory_id, place.options.run, place.is_private
+        )
 
     def _catalog(self) -> Catalog:
         if self._is_writer:
@@ -296,9 +303,9 @@ class RunDirectory:
             self._newest_prefix = prefix
         return prefix
 
-    def _hasty_store(self) -> PatientStore:
+    def _hasty_store(self, secs: float = 2.0) -> PatientStore:
         retry = self._place.options.retry
-        brief = dataclasses.replace(retry, give_up_after_secs=min(retry.give_up_after_secs, 2.0))
+        brief = dataclasses.replace(retry, give_up_after_secs=min(retry.give_up_after_secs, secs))
         return self._place.store(self._cancelled, brief)
 
     @contextlib.contextmanager

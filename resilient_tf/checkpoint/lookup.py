@@ -51,7 +51,9 @@ def latest_checkpoint(
         CheckpointCorruptError: There are checkpoints, and none is good.
         CheckpointDirUnreachableError: The directory cannot be read.
     """
-    place = _place(checkpoint_dir or ".", options_from(resilience), latest_filename)
+    place = _place("." if checkpoint_dir == "" else checkpoint_dir, options_from(resilience), latest_filename)
+    if os.path.isfile(place.local_path):
+        return None
     prefix = newest_of_writer(place)
     if prefix is None:
         checkpoint = _newest(place, place.catalog_for_reader())

@@ -30,6 +30,8 @@ class Entry:
     is_folder: bool = False
     modified: float | None = None
     """Seconds since the epoch, if the store tells."""
+    tag: str | None = None
+    """Changes with the content, on a store whose clock is too coarse to show that."""
 
 
 Listing = List[Entry]
@@ -65,6 +67,7 @@ class Store(abc.ABC):
         """Removes a file, if it is there."""
 
     def read(self, name: str) -> bytes:
+        """The whole of a small file."""
         with self.open(name) as stream:
             return stream.read()
 
@@ -77,9 +80,10 @@ class Store(abc.ABC):
     def download(self, name: str, target: str) -> None:
         """Makes a local copy. A failure leaves `target` as it was."""
         with replacing(target) as partial, self.open(name) as stream, open(partial, "wb") as file:
-            shutil.copyfileobj(stream, file, BLOCK_BYTES)
-            if file.tell() != self.size(name):
-                raise TransferError(f"The download of {name} ended early, after {file.tell()} bytes")
+            size = self.size(name)
+            shutil.copyfileobj(stream, file, min(size + 1, BLOCK_BYTES))
+            if file.tell() != size:
+                raise TransferError(f"{file.tell()} bytes of {name} arrived instead of {size}")
 
     def copy(self, name: str, new_name: str) -> None:
         with tempfile.TemporaryDirectory() as folder:

@@ -21,6 +21,10 @@ from .resolver import join
 _SLOWEST_BYTES_PER_SEC = 256 * 2**10
 _SLOWEST_COPY_BYTES_PER_SEC = 8 * 2**20
 _MOST_PARTS = 9000
+_SMALL_BYTES = 2**18
+
+# Kept for good: signing in is slow, and one that is collected stalls every transfer while it closes.
+_bucket_file_systems: dict[object, Any] = {}
 
 
 class FsspecStore(Store):
@@ -47,6 +51,15 @@ class FsspecStore(Store):
         self._fs.invalidate_cache()
         return int(self._call("info", self._path(name))["size"])
 
+    def read(self, name: str) -> bytes:
+        fs, path = self._fs, self._path(name)
+
+        def read_all() -> bytes:
+            with fs.open(path, "rb") as stream:
+                return bytes(stream.read())
+
+        return self._deadline(_SMALL_BYTES).run(read_all)
+
     def open(self, name: str) -> IO[bytes]:
         stream = self._call("open", self._path(name), "rb")
 
@@ -66,9 +79,16 @@ class FsspecStore(Store):
                     stream.write(block)
 
         deadline.run(send)
-        with open(source, "rb") as sent, self.open(name) as arrived:
-            if _checksum(sent) != _checksum(arrived):
-                raise TransferError(f"{name} reads back differently from how it was sent")
+        with open(source, "rb") as sent:
+            expected = _checksum(sent, deadline=None)
+
+        def read_back() -> tuple[int, int]:
+            with self._fs.open(self._path(name), "rb") as arrived:
+                return _checksum(arrived, deadline)
+
+        deadline.extend()
+        if deadline.run(read_back) != expected:
+            raise TransferError(f"{name} reads back differently from how it was sent")
 
     def remove(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):
@@ -113,7 +133,7 @@ class BucketStore(FsspecStore):
         super().__init__(url, fresh, deadline_secs)
 
     def read(self, name: str) -> bytes:
-        return bytes(self._await(self._deadline(2**18), "cat_file", self._path(name)))
+        return bytes(self._await(self._deadline(_SMALL_BYTES), "cat_file", self._path(name)))
 
     def open(self, name: str) -> IO[bytes]:
         size = self.size(name)
@@ -155,6 +175,14 @@ class BucketStore(FsspecStore):
         deadline = Deadline(self._deadline_secs + self.size(name) / _SLOWEST_COPY_BYTES_PER_SEC)
         self._await(deadline, "cp_file", self._path(name), self._path(new_name))
 
+    def _open_file_system(self) -> tuple[Any, str]:
+        scheme, _, path = self.url.partition("://")
+        settings = (self._options, fsspec.config.conf, os.environ.get("STORAGE_EMULATOR_HOST"))
+        key = (os.getpid(), scheme, repr(settings))
+        if key not in _bucket_file_systems:
+            _bucket_file_systems[key] = fsspec.filesystem(scheme, **self._options)
+        return _bucket_file_systems[key], path
+
     def _make_folder(self, path: str) -> None:
         """There are no folders, and asking for one can create a bucket."""
 
@@ -164,7 +192,20 @@ class BucketStore(FsspecStore):
     def _await(self, deadline: Deadline, method: str, *args: Any, **kwargs: Any) -> Any:
         # fsspec names the coroutine behind each method with a leading underscore.
         coroutine = getattr(self._fs, "_" + method)(*args, **kwargs)
-        return deadline.wait_for(asyncio.run_coroutine_threadsafe(coroutine, self._fs.loop))
+        return deadline.wait_for(asyncio.run_coroutine_threadsafe(_cancellable(coroutine), self._fs.loop))
+
+
+async def _cancellable(coroutine: Any) -> Any:
+    """On Python 3.7 libraries take a cancellation for an error and try again, so a stale write could land."""
+    task = asyncio.ensure_future(coroutine)
+    try:
+        return await asyncio.shield(task)
+    finally:
+        while not task.done():
+            task.cancel()
+            await asyncio.wait([task], timeout=0.01)
+        if not task.cancelled():
+            task.exception()  # Or asyncio would log it as never seen.
 
 
 class _Blocks(io.RawIOBase):
@@ -193,10 +234,12 @@ class _Blocks(io.RawIOBase):
             self._close()
 
 
-def _checksum(stream: IO[bytes]) -> tuple[int, int]:
+def _checksum(stream: IO[bytes], deadline: Deadline | None) -> tuple[int, int]:
     size = crc = 0
-    for block in iter(lambda: stream.read(2**22), b""):
+    for block in iter(lambda: stream.read(2**20), b""):
         size, crc = size + len(block), zlib.crc32(block, crc)
+        if deadline is not None:
+            deadline.extend()
     return size, crc
 
 
@@ -209,4 +252,4 @@ def _entry(info: Mapping[str, Any]) -> Entry:
     if isinstance(when, datetime.datetime):
         when = when.timestamp()
     modified = float(when) if isinstance(when, (int, float)) else None
-    return Entry(name, int(info.get("size") or 0), info["type"] == "directory", modified)
+    return Entry(name, int(info.get("size") or 0), info["type"] == "directory", modified, info.get("ETag"))

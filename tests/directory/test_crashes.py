@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import os
 import re
-import tempfile
 import uuid
 
 import pytest
@@ -33,8 +32,7 @@ def killed_at(change):
 
     def guarded(function):
         def call(*paths, **keywords):
-            if os.path.basename(os.path.dirname(paths[-1])) not in ("", *tempfile.gettempdir().split("/")):
-                tick("write", paths[-1])
+            tick("write", paths[-1])
             return function(*paths, **keywords)
 
         return call
@@ -58,7 +56,7 @@ def assert_no_debris(url):
     assert {name for name in names(url) if not ours.fullmatch(name)} == whole
 
 
-@pytest.mark.parametrize("kind", ["plain", "url"])
+@pytest.mark.parametrize("kind", ["plain", pytest.param("url", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("before", "step"), [((), 1), ((1,), 2), ((1,), 1)], ids=["first", "next", "same name"]
 )
@@ -130,7 +128,7 @@ def test_starting_afresh_that_dies_anywhere_loses_nothing(bare_url):
     assert change > 10
 
 
-@pytest.mark.parametrize("kind", ["plain", "url"])
+@pytest.mark.parametrize("kind", ["plain", pytest.param("url", marks=pytest.mark.slow)])
 @settings(
     derandomize=True, database=None, deadline=None, max_examples=30, suppress_health_check=list(HealthCheck)
 )

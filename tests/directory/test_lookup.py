@@ -25,7 +25,7 @@ def _quick_polls(monkeypatch):
 
 
 def closed_chief(path, **fields):
-    """One that the look-ups cannot ask, as if it ran on another machine."""
+    """One that the look-ups cannot ask."""
     directory = chief(path, **fields)
     directory.close()
     return directory
@@ -63,6 +63,15 @@ def test_asking_again_downloads_nothing_and_the_chief_asks_nobody(machine, bare_
     calls.clear()
     assert latest_checkpoint(f"{bare_url}/train") == first
     assert calls and not any(path.endswith(DATA) for _, path in calls)
+
+
+def test_the_chief_keeps_its_answer_after_the_session_has_ended(machine, gcs_url):
+    typed = machine("a")
+    trainer = chief(typed, root=gcs_url)
+    prefix = save(trainer, 1)
+    trainer.close()
+    assert latest_checkpoint(typed, resilience=options(root=gcs_url)) == prefix
+    assert latest_checkpoint(typed / "checkpoint") is None
 
 
 def test_downloads_are_bounded(bare_url):

@@ -25,7 +25,7 @@ def bucket(request):
         yield url, proxy
 
 
-@pytest.mark.parametrize("fault", ["429", "503", "reset", "silence"])
+@pytest.mark.parametrize("fault", [pytest.param("429", marks=pytest.mark.slow), "503", "reset", "silence"])
 def test_a_passing_fault_is_retried(bucket, fault):
     url, proxy = bucket
     proxy.fail(fault, times=2, matching=b"payload")

@@ -90,5 +90,5 @@ def test_origins_differ_between_temporary_and_relative_paths_only():
 
 
 def test_storage_does_without_tensorflow():
-    code = "import sys, resilient_tf.storage.stores, resilient_tf.storage.patient; print('tensorflow' in sys.modules)"
+    code = "import sys, resilient_tf.storage.stores; print('tensorflow' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code]).strip() == b"False"

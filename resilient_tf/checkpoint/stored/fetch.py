@@ -156,17 +156,31 @@ def _link(target: str, alias: str) -> None:
 
 def examine_once(catalog: Catalog, name: str, scratch: Scratch) -> Verdict:
     """`examine`, once for as long as the checkpoint's files stay the same."""
+    key = _identity(catalog, name)
+    verdict = _verdicts.get(key)
+    if verdict is None or not (verdict.fault or _is_still_there(verdict.prefix)):
+        verdict = examine(catalog, name, scratch)
+        _note(key, verdict)
+    return verdict
+
+
+def vouch_for(catalog: Catalog, name: str, prefix: str) -> None:
+    """Spares this process the download of what it has just uploaded, if the store would show a change."""
+    if all(entry.modified is not None for entry in catalog.files(name)):
+        _note(_identity(catalog, name), Verdict(prefix))
+
+
+def _identity(catalog: Catalog, name: str) -> object:
     files = tuple(catalog.files(name))
     version: object = catalog.state.times.get(name) if catalog.state else None
     if version is None and catalog.has_index(name) and files[-1].modified is None:
         with contextlib.suppress(FileNotFoundError):
             version = hash(catalog.store.read(name + INDEX))
-    key = (catalog.store.url, name, files, version)
-    verdict = _verdicts.get(key)
-    if verdict is None or not (verdict.fault or os.path.isdir(os.path.dirname(verdict.prefix))):
-        verdict = examine(catalog, name, scratch)
-        _note(key, verdict)
-    return verdict
+    return catalog.store.url, name, files, version
+
+
+def _is_still_there(prefix: str) -> bool:
+    return os.path.exists(prefix + INDEX) or os.path.exists(prefix.replace("?????", "00000"))
 
 
 def _warn(once: bool, message: str) -> None:

@@ -32,17 +32,25 @@ class WorkingCopy:
         self._state_file = state_file
         self._url = redact(url)
 
-    def bind(self, record: Catalog, directory_id: str, run_name: str | None, disposable: bool) -> None:
-        """Ties the folder to the record, importing its checkpoints into an empty one. A mismatch raises."""
+    @contextlib.contextmanager
+    def binding(
+        self, record: Catalog, directory_id: str, run_name: str | None, disposable: bool
+    ) -> Iterator[None]:
+        """Ties the folder to the record, importing its checkpoints into an empty one.
+
+        A mismatch raises before the block runs, and nothing changes until after it.
+        """
         with self._locked():
             local, note = Catalog(self._store, self._state_file), self._note()
             stamp = local.state.stamp if local.state else None
             if not local.candidates or self._belongs_to(record, directory_id, local, note):
-                pass
+                yield
             elif disposable or (stamp and run_name is not None and stamp.run_name != run_name):
+                yield
                 Publisher(self._store, self._state_file).set_all_aside()
                 note = {}
             elif self._can_import(record, local, note):
+                yield
                 note = self._import(record.store, local)
             else:
                 raise self._mismatch(record, local, note)
