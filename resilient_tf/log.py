@@ -48,8 +48,12 @@ class Reminder:
     def waited(self) -> float:
         return time.monotonic() - self._started
 
+    @property
+    def is_due(self) -> bool:
+        return self.waited >= self._next_secs
+
     def remind(self, what: str) -> None:
-        waited = self.waited
-        if waited >= self._next_secs:
+        if self.is_due:
+            waited = self.waited
             self._next_secs = waited + min(max(waited, 10.0), 60.0)
             logger.warning("Waiting for %s (%.0f s so far).", what, waited)

@@ -6,8 +6,8 @@ The tables are in no collection and no checkpoint, and die with their server. Th
 from __future__ import annotations
 
 import dataclasses
+import hashlib
 import json
-import uuid
 from typing import Any, Mapping, Sequence
 
 from ..runtime import mirror
@@ -16,7 +16,8 @@ from ..runtime.link import Link
 from ..runtime.model import Variable
 from .markers import Marker, Slot, decode, encode
 
-_MARKER, _CONTRACT = "marker", "contract"
+# TensorFlow 1.15 has no table from strings to strings, so the keys are numbers.
+_MARKER, _CONTRACT = 0, 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,13 +27,22 @@ class View:
     markers: Mapping[str, Marker | None]
     slots: Mapping[str, Slot]
     step: int | None = None
-    mail: Mapping[bytes, bytes] = dataclasses.field(default_factory=dict)
+    mail: Mapping[int, bytes] = dataclasses.field(default_factory=dict)
+
+
+def _key(text: str) -> int:
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "big", signed=True)
+
+
+def _decode_slot(stored: bytes) -> tuple[str, Slot]:
+    task, _, text = stored.partition(b"\n")
+    return task.decode(), decode(Slot, text)
 
 
 class _Table:
     def __init__(self, name: str, keys: Any, values: Any) -> None:
         handle = tf.raw_ops.MutableHashTableV2(
-            key_dtype=tf.string, value_dtype=tf.string, container="resilient_tf", shared_name=name
+            key_dtype=tf.int64, value_dtype=tf.string, container=mirror.CONTAINER, shared_name=name
         )
         self.find = tf.raw_ops.LookupTableFindV2(
             table_handle=handle, keys=keys, default_value=tf.constant("")
@@ -40,7 +50,7 @@ class _Table:
         self.insert = tf.raw_ops.LookupTableInsertV2(table_handle=handle, keys=keys, values=values)
         self.remove = tf.raw_ops.LookupTableRemoveV2(table_handle=handle, keys=keys)
         self.export = tuple(
-            tf.raw_ops.LookupTableExportV2(table_handle=handle, Tkeys=tf.string, Tvalues=tf.string)
+            tf.raw_ops.LookupTableExportV2(table_handle=handle, Tkeys=tf.int64, Tvalues=tf.string)
         )
 
 
@@ -49,7 +59,7 @@ class Board:
         self._graph = tf.Graph()
         with self._graph.as_default():
             # A server has to fetch a fed key from us, so each read also tests the connection that it opened.
-            self._keys = tf.placeholder(tf.string, [None])
+            self._keys = tf.placeholder(tf.int64, [None])
             self._values = tf.placeholder(tf.string, [None])
             self._notes = {}
             for host in hosts:
@@ -86,7 +96,7 @@ class Board:
         found = link.run_side(self._graph, fetches, {self._keys: [_MARKER]})
         return View(
             {host: decode(Marker, text) if text else None for host, (text,) in zip(hosts, found["markers"])},
-            {task.decode(): decode(Slot, text) for task, text in zip(*found.get("slots", ((), ())))},
+            dict(map(_decode_slot, found["slots"][1])) if slots else {},
             int(found["step"]) if "step" in found else None,
             dict(zip(*found.get("mail", ((), ())))),
         )
@@ -95,7 +105,9 @@ class Board:
         self._write(link, list(self._notes.values()), {_MARKER: encode(marker)})
 
     def write_slots(self, link: Link, slots: Mapping[str, Slot]) -> None:
-        self._write(link, [self._slots], {task: encode(slot) for task, slot in slots.items()})
+        self._write(
+            link, [self._slots], {_key(task): f"{task}\n{encode(slot)}" for task, slot in slots.items()}
+        )
 
     def write_contract(self, link: Link, contract: Mapping[str, Any]) -> None:
         self._write(link, [self._notes[self._first]], {_CONTRACT: json.dumps(contract)})
@@ -107,12 +119,12 @@ class Board:
 
     def post(self, link: Link, letter: str) -> None:
         """Leaves a letter for the chief."""
-        self._write(link, [self._mail], {uuid.uuid4().hex: letter})
+        self._write(link, [self._mail], {_key(letter): letter})
 
-    def discard_mail(self, link: Link, keys: Sequence[bytes]) -> None:
+    def discard_mail(self, link: Link, keys: Sequence[int]) -> None:
         link.run_side(self._graph, self._mail.remove, {self._keys: keys})
 
-    def _write(self, link: Link, tables: list[_Table], entries: Mapping[str, str]) -> None:
+    def _write(self, link: Link, tables: list[_Table], entries: Mapping[int, str]) -> None:
         if entries:
             feeds = {self._keys: list(entries), self._values: list(entries.values())}
             link.run_side(self._graph, [table.insert for table in tables], feeds)

@@ -10,8 +10,9 @@ from typing import Any, Iterable
 
 from ..errors import CheckpointDirUnreachableError
 from ..log import one_line
+from ..runtime.calls import Call
 from ..runtime.compat import tf
-from ..runtime.link import Call, Link, Severed, side_config
+from ..runtime.link import Link, Severed, side_config
 from .identity import Topology
 
 _FIX = (

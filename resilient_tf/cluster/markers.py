@@ -33,7 +33,11 @@ class Marker:
     """Rises with each chief session, so that an older one knows that it was replaced."""
     first_generation: int = 1
     """Slots from before this generation belong to an earlier job on the same servers."""
-    has_trained: bool = False
+    was_ready: bool = False
+    """Whether this run has ever been ready to train."""
+    loaded_step: int | None = None
+    absent: tuple[str, ...] = ()
+    """The workers that may still have been in a step when the tokens were last drained."""
     directory: str = ""
     run_name: str | None = None
     signature: str = ""
@@ -67,6 +71,7 @@ def decode(kind: type[R], text: bytes) -> R:
             f"The parameter servers hold a run in marker format {fields['version']}, and this task reads "
             f"{FORMAT_VERSION}. Install the same release of resilient_tf on every task."
         )
+    fields = {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
     return kind(
         **{field.name: fields[field.name] for field in dataclasses.fields(kind) if field.name in fields}
     )

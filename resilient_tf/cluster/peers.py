@@ -6,7 +6,7 @@ import functools
 import time
 from typing import Iterable, Mapping
 
-from ..runtime.link import Call, in_parallel
+from ..runtime.calls import Call, in_parallel
 from . import sockets
 from .identity import Topology, address_of
 from .probe import Probe, Status, probe, split_address

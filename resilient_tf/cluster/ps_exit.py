@@ -8,9 +8,10 @@ import time
 from typing import Any
 
 from .. import environment, log
+from ..runtime.calls import Call
 from ..runtime.compat import tf
 from ..runtime.graphs import job_of
-from ..runtime.link import Call, Link, Severed, side_config
+from ..runtime.link import Link, Severed, side_config
 from .board import Board, View
 from .identity import from_server
 from .peers import Peers

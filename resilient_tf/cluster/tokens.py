@@ -9,23 +9,15 @@ import numpy as np
 from ..runtime import graphs
 from ..runtime.compat import tf
 from ..runtime.link import Link
+from ..runtime.mirror import twin_op
 from .coupling import Coupling, SharedQueue
 
 _MOST_STALE_WAITERS = 10_000
 
 
-def _twin(op: Any) -> Any:
-    """The same shared resource, in the default graph."""
-    node = tf.NodeDef()
-    node.CopyFrom(op.node_def)
-    node.attr.pop("_class", None)
-    (handle,) = tf.import_graph_def(tf.GraphDef(node=[node]), return_elements=[f"{op.name}:0"])
-    return handle
-
-
 class _QueueOps:
     def __init__(self, queue: SharedQueue, step: Any) -> None:
-        handle = _twin(queue.op)
+        handle = twin_op(queue.op)
         types = queue.op.get_attr("component_types")
         shapes = [tf.TensorShape(shape).as_list() for shape in queue.op.get_attr("shapes")] or [[]] * len(
             types
@@ -40,7 +32,7 @@ class _QueueOps:
 
 class _AccumulatorOps:
     def __init__(self, op: Any, step: Any) -> None:
-        handle, dtype, raw = _twin(op), op.get_attr("dtype"), tf.raw_ops
+        handle, dtype, raw = twin_op(op), op.get_attr("dtype"), tf.raw_ops
         family = "ResourceAccumulator" if op.type.startswith("Resource") else "Accumulator"
         take = "SparseAccumulator" if op.type.startswith("Sparse") else family
         self.size = getattr(raw, f"{family}NumAccumulated")(handle=handle)

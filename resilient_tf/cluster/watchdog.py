@@ -13,7 +13,8 @@ from typing import Callable, TypeVar
 
 from ..errors import RecoveryFailedError, ResilientError
 from ..log import Reminder
-from ..runtime.link import Call, Link, Severed
+from ..runtime.calls import Call
+from ..runtime.link import Link, Severed
 from .peers import Peers
 from .probe import Status
 
@@ -60,7 +61,8 @@ class Watchdog:
         """Returns the heartbeat's result. Raises `Severed` if the link must be replaced."""
         call = Call(heartbeat).start()
         reminder = Reminder(3.0)
-        wait, healthy_since, silent = _LATE_SECS, None, {}
+        wait, healthy_since = _LATE_SECS, None
+        silent: set[str] = set()
         while True:
             try:
                 result = call.result(wait)
@@ -74,13 +76,13 @@ class Watchdog:
                 return result
             if silent and healthy_since is not None:
                 self._peers.cut(silent)
-                raise Severed("No answer", ", ".join(silent), call.started)
+                raise Severed("No answer", ", ".join(sorted(silent)), call.started)
 
             probes = self._peers.probe()
             away = self._peers.away(probes)
             down = [task for task, each in away.items() if each.status is Status.DOWN]
             if down:
-                self._silenced |= set(silent)
+                self._silenced |= silent
                 raise Severed("Connection refused", ", ".join(down), call.started)
             silent.update(away)
             now = time.monotonic()

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import gc
 import sys
+import threading
 import types
 from typing import Any, Callable, Iterator
 
@@ -32,11 +33,10 @@ if VERSION < (1, 15):
 tf = tensorflow.compat.v1
 
 from tensorflow.core.protobuf import tensor_bundle_pb2 as tensor_bundle_pb2
-from tensorflow.python.client.session import BaseSession, SessionInterface
+from tensorflow.python.client.session import BaseSession, Session, SessionInterface
 from tensorflow.python.distribute import distribute_coordinator_context
 from tensorflow.python.training import monitored_session, supervisor
 from tensorflow.python.training.checkpoint_state_pb2 import CheckpointState as CheckpointState
-
 
 # Taken now, because install() replaces them later.
 StockSupervisor = supervisor.Supervisor
@@ -47,8 +47,10 @@ stock_restore = tf.train.Saver.restore
 USE_DEFAULT = monitored_session.USE_DEFAULT
 SupervisorSaverThread = supervisor.SVTimerCheckpointThread
 OBJECT_GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
+GLOBAL_STEP_READ_KEY = "global_step_read_op_cache"
 SAVED_MODEL_INITIALIZERS = "saved_model_initializers"
 HAS_SAVE_GRAPH_DEF = VERSION >= (2, 2)
+SLIM_MODULES = ("tf_slim.learning", "tensorflow.contrib.slim.python.slim.learning")
 
 
 def with_globals(function: Any, **replacements: Any) -> Any:
@@ -72,6 +74,14 @@ def training_hooks(**arguments: Any) -> list[Any]:
     return list(assemble(**arguments))
 
 
+def require_graph_mode(name: str) -> None:
+    if tf.executing_eagerly():
+        raise RuntimeError(
+            f"{name} needs graph mode, and eager execution is on. Call tf.compat.v1.disable_eager_execution() "
+            "first, or build the model and open the session inside `with tf.Graph().as_default():`."
+        )
+
+
 def under_distribute_coordinator() -> bool:
     return distribute_coordinator_context.get_current_worker_context() is not None
 
@@ -81,20 +91,30 @@ def under_distribute_coordinator() -> bool:
 Observer = Callable[[list, list, dict, Callable[[], Any]], Any]
 
 
-class ObservedSession(tf.Session):
+class ObservedSession(Session):
     """Passes each `run` through `observer(targets, fetches, feeds, proceed)`, with flat lists."""
 
     def __init__(self, target: str, graph: Any, config: Any, observer: Observer) -> None:
         super().__init__(target, graph=graph, config=config)
         self._observer = observer
+        self._unobserved: set[int] = set()
+
+    def run_unobserved(self, fetches: Any, feed_dict: Any) -> Any:
+        self._unobserved.add(threading.get_ident())
+        try:
+            return self.run(fetches, feed_dict)
+        finally:
+            self._unobserved.discard(threading.get_ident())
 
     def _do_run(self, handle: Any, targets: list, fetches: list, feeds: dict, *rest: Any) -> Any:
+        if threading.get_ident() in self._unobserved:
+            return super()._do_run(handle, targets, fetches, feeds, *rest)
         return self._observer(
-            targets, fetches, feeds, lambda: tf.Session._do_run(self, handle, targets, fetches, feeds, *rest)
+            targets, fetches, feeds, lambda: Session._do_run(self, handle, targets, fetches, feeds, *rest)
         )
 
 
-class HollowSession(tf.Session):
+class HollowSession(Session):
     """A `tf.Session` by type that owns no native session, for subclasses that forward their calls."""
 
     def __init__(self, target: str, graph: Any, config: Any) -> None:
@@ -138,7 +158,7 @@ def around_every_run(wrapper: Callable[[Any, list, Callable[[], Any]], Any]) -> 
         return wrapper(session, ops, lambda: original(session, handle, targets, fetches, *rest))
 
     BaseSession._do_run = do_run
-    return lambda: setattr(BaseSession, "_do_run", original)  # noqa: B010
+    return lambda: setattr(BaseSession, "_do_run", original)
 
 
 def fed_tensors(feeds: dict) -> dict:
@@ -205,12 +225,13 @@ def function_names(node: Any) -> Iterator[str]:
 # Savers, hooks and session managers
 
 
-def saver_is_empty(saver: Any) -> bool:
-    return bool(saver._is_empty)
+def saver_has_ops(saver: Any) -> bool:
+    return bool(saver is not None and saver._is_built and not saver._is_empty)
 
 
-def saver_is_built(saver: Any) -> bool:
-    return bool(saver._is_built)
+def is_queue_runner_thread() -> bool:
+    runner = getattr(getattr(threading.current_thread(), "_target", None), "__self__", None)
+    return isinstance(runner, tf.train.QueueRunner)
 
 
 def checkpoint_name(saver: Any, base: str, step: int | None) -> str:
@@ -255,6 +276,13 @@ def move_summaries(hook: Any, move: Callable[[str], str]) -> None:
         hook._output_dir = move(hook._output_dir)
 
 
+def summary_writer_of(hooks: list[Any]) -> Any:
+    """The writer of the first stock hook that has one, if any has begun."""
+    kinds = tf.train.SummarySaverHook, tf.train.StepCounterHook, tf.train.CheckpointSaverHook
+    writers = (getattr(hook, "_summary_writer", None) for hook in hooks if isinstance(hook, kinds))
+    return next(filter(None, writers), None)
+
+
 def manager_settings(manager: Any) -> dict[str, Any]:
     return {
         "local_init_op": manager._local_init_op,
@@ -263,6 +291,15 @@ def manager_settings(manager: Any) -> dict[str, Any]:
         "local_init_run_options": manager._local_init_run_options,
         "local_init_feed_dict": getattr(manager, "_local_init_feed_dict", None),
     }
+
+
+def graph_of(stock_supervisor: Any) -> Any:
+    return stock_supervisor._graph
+
+
+def open_writer(writer: Any) -> Any:
+    """A summary writer, or `None` if it has been closed."""
+    return None if getattr(writer, "_closed", False) else writer
 
 
 def use_manager(stock_supervisor: Any, manager: Any) -> None:

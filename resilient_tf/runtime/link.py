@@ -8,17 +8,14 @@ handlers run.
 from __future__ import annotations
 
 import contextlib
-import os
-import queue
 import threading
 import time
 from typing import Any, Callable
 
 from ..log import one_line
 from . import compat
+from .calls import Call
 from .compat import tf
-
-_IDLE_HELPER_SECS = 5.0
 
 
 class Severed(Exception):
@@ -39,77 +36,6 @@ class Severed(Exception):
         return fault
 
 
-class Call:
-    """A function running on a helper thread. The first outcome counts: its own, or an abort."""
-
-    __slots__ = ("_outcome", "_work", "background", "started")
-
-    def __init__(self, work: Callable[[], Any], background: bool = False) -> None:
-        self._work = work
-        self._outcome: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
-        self.background = background
-        self.started = time.monotonic()
-
-    def start(self) -> Call:
-        try:
-            _idle_helpers.pop().put(self)
-        except IndexError:
-            inbox: queue.SimpleQueue[Call] = queue.SimpleQueue()
-            inbox.put(self)
-            threading.Thread(target=_help, args=(inbox,), name="resilient_tf-call", daemon=True).start()
-        return self
-
-    def abort(self, error: BaseException) -> None:
-        self._outcome.put((None, error))
-
-    def result(self, timeout: float | None = None) -> Any:
-        """Raises `queue.Empty` if there is no outcome in time. An outcome can be taken once."""
-        value, error = self._outcome.get(timeout=timeout)
-        if error is not None:
-            raise error
-        return value
-
-    def _perform(self, inbox: queue.SimpleQueue[Call]) -> None:
-        outcome: tuple[Any, BaseException | None]
-        try:
-            outcome = self._work(), None
-        except BaseException as error:
-            outcome = None, error
-        # Free before the caller wakes, so that its next call finds this thread.
-        _idle_helpers.append(inbox)
-        self._outcome.put(outcome)
-
-
-_idle_helpers: list[queue.SimpleQueue[Call]] = []
-os.register_at_fork(after_in_child=_idle_helpers.clear)
-
-
-def _help(inbox: queue.SimpleQueue[Call]) -> None:
-    while True:
-        try:
-            inbox.get(timeout=_IDLE_HELPER_SECS)._perform(inbox)
-        except queue.Empty:
-            # If the inbox is no longer listed, a caller has just taken it.
-            with contextlib.suppress(ValueError):
-                _idle_helpers.remove(inbox)
-                return
-
-
-def in_parallel(jobs: list[Callable[[], Any]]) -> list[Any]:
-    """Runs the jobs at once. All have ended before the first error is raised."""
-    if len(jobs) == 1:
-        return [jobs[0]()]
-    results, errors = [], []
-    for call in [Call(job).start() for job in jobs]:
-        try:
-            results.append(call.result())
-        except Exception as error:
-            errors.append(error)
-    if errors:
-        raise errors[0]
-    return results
-
-
 class Link:
     """A session on the user's graph and one on each of our own graphs. They never recover.
 
@@ -117,20 +43,20 @@ class Link:
     out of every saved graph and export.
     """
 
-    def __init__(self, target: str, session: Any, side_config: Any, inline: bool = False) -> None:
+    def __init__(self, target: str, session: Any, side_config: Any, in_process: bool = False) -> None:
         self.session = session
         self.fault: Severed | None = None
         self.severed = threading.Event()
         self.closed = threading.Event()
         self._target = target
         self._side_config = side_config
-        self._inline = inline
+        self.in_process = in_process
         self._side_sessions: dict[Any, Any] = {}
         self._calls: set[Call] = set()
         self._lock = threading.Lock()
 
     def call(self, work: Callable[[], Any], background: bool = False) -> Any:
-        if self._inline:
+        if self.in_process:
             return work()
         call = Call(work, background)
         self._calls.add(call)
@@ -152,6 +78,12 @@ class Link:
                 self._side_sessions[graph] = tf.Session(self._target, graph=graph, config=self._side_config)
             session = self._side_sessions[graph]
         return self.call(lambda: session.run(fetches, feed_dict))
+
+    def run_on(self, graph: Any, fetches: Any, feed_dict: Any = None) -> Any:
+        """Runs on the user's graph or one of ours, unseen by whoever observes the user's steps."""
+        if graph is not self.session.graph:
+            return self.run_side(graph, fetches, feed_dict)
+        return self.call(lambda: self.session.run_unobserved(fetches, feed_dict))
 
     def register_graph(self) -> None:
         self.call(lambda: compat.register_graph(self.session))
@@ -182,7 +114,7 @@ class Link:
         for call in self._calls.copy():
             call.abort(fault)
         self.severed.set()
-        if self._inline:
+        if self.in_process:
             self._close(sessions)
         else:
             Call(lambda: self._close(sessions)).start()

@@ -12,6 +12,9 @@ from .compat import tf
 from .link import Link
 from .model import Variable
 
+CONTAINER = "resilient-tf"
+"""Where a server keeps resources of our own."""
+
 
 def twin(variable: Variable) -> Any:
     """A reference or handle, in the default graph, to the memory of `variable`."""
@@ -23,6 +26,17 @@ def twin(variable: Variable) -> Any:
         container=graphs.attribute(op, "container", ""),
         shared_name=graphs.attribute(op, "shared_name") or op.name,
     )
+
+
+def twin_op(op: Any) -> Any:
+    """The same shared queue, accumulator or table, in the default graph."""
+    nodes = tf.GraphDef(node=[each.node_def for each in graphs.upstream([op])])
+    for node in nodes.node:
+        node.attr.pop("_class", None)
+        if node.name == op.name and not graphs.attribute(op, "shared_name"):
+            node.attr["shared_name"].s = op.name.encode()
+    (handle,) = tf.import_graph_def(nodes, return_elements=[f"{op.name}:0"])
+    return handle
 
 
 def value_of(variable: Variable, handle: Any) -> Any:

@@ -1,0 +1,154 @@
+"""What a Saver saves and restores, read from its ops.
+
+Reading the graph, not the Saver object, covers subclasses, imported meta graphs, custom saveables and
+`init_from_checkpoint` alike.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, Iterable, Mapping
+
+import numpy as np
+
+from ..runtime import graphs
+from ..runtime.compat import tf
+from ..runtime.model import ASSIGNMENTS, Model, Variable, is_shared
+from .bundle import Box
+from .slices import is_big
+
+_SAVE_OPS = ("SaveV2", "SaveSlices")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Entry:
+    """A tensor, and its place in a checkpoint."""
+
+    key: str
+    tensor: Any
+    variable: Variable | None = None
+    """The variable whose whole value it is, if it is one."""
+    full_shape: tuple[int, ...] | None = None
+    box: Box | None = None
+    """Which part of `full_shape` it is, for a partitioned variable."""
+
+    @property
+    def nbytes(self) -> int:
+        return self.variable.nbytes if self.variable else 0
+
+    def within(self, box: Box) -> Box:
+        """Where a box of this tensor lies in the stored one."""
+        if self.box is None:
+            return box
+        return tuple(offset + index for offset, index in zip(self.box[0], box[0])), box[1]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Assignment:
+    """An op that restores something, given values for the tensors of `entries`."""
+
+    op: Any
+    entries: tuple[Entry, ...]
+    variable: Variable | None = None
+    """Set if all that it does is copy its one entry into this variable."""
+    private: bool = False
+    """Whether what it restores dies with the session, as an iterator does."""
+
+    @property
+    def needs_files(self) -> bool:
+        """Variants cannot be fed, so TensorFlow has to read them itself."""
+        return any(entry.tensor.dtype == tf.variant for entry in self.entries)
+
+
+def _strings(tensor: Any) -> list[str]:
+    return [
+        text.decode()
+        for text in np.asarray(tf.get_static_value(graphs.source_of(tensor).outputs[0]), object).ravel()
+    ]
+
+
+def _entry(key: str, spec: str, tensor: Any, variable: Variable | None) -> Entry:
+    """Reads a slice specification such as `10 4 5,5:-`: the full shape, then an extent for each axis."""
+    if not spec:
+        return Entry(key, tensor, variable)
+    *lengths, extents = spec.split(" ")
+    shape = tuple(map(int, lengths))
+    pairs = [
+        (0, length) if extent == "-" else tuple(map(int, extent.split(",")))
+        for extent, length in zip(extents.split(":"), shape)
+    ]
+    return Entry(key, tensor, variable, shape, (tuple(p[0] for p in pairs), tuple(p[1] for p in pairs)))
+
+
+class SaveLayout:
+    def __init__(self, model: Model, saver_def: Any = None, in_process: bool = False) -> None:
+        self._in_process = in_process
+        self.entries: list[Entry] = []
+        self.native: dict[Any, list[Entry]] = {}
+        """Save ops that have to run: variants cannot be fetched, nor private variables sliced."""
+        self.covered: set[Any] = set()
+        """The variable and table ops whose state is saved."""
+        if saver_def is None:
+            return
+        end = model.graph.as_graph_element(saver_def.save_tensor_name).op
+        for op in graphs.upstream([end], stop_at=lambda op: op.type in _SAVE_OPS):
+            if op.type in _SAVE_OPS:
+                self._add(model, op)
+
+    def _add(self, model: Model, op: Any) -> None:
+        _, keys, specs, *tensors = op.inputs
+        entries = [
+            _entry(key, spec, tensor, model.variable_behind(tensor))
+            for key, spec, tensor in zip(_strings(keys), _strings(specs), tensors)
+        ]
+        self.covered.update(entry.variable.op for entry in entries if entry.variable)
+        exports = [graphs.source_of(tensor) for tensor in tensors]
+        self.covered.update(graphs.source_of(each.inputs[0]) for each in exports if is_export(each))
+        if any(
+            each.tensor.dtype == tf.variant or (self._in_process and is_big(each.variable))
+            for each in entries
+        ):
+            self.native[op] = entries
+        else:
+            self.entries += entries
+
+
+def is_export(op: Any) -> bool:
+    return bool(op.type == "LookupTableExportV2")
+
+
+def assignments(model: Model, ops: Iterable[Any]) -> list[Assignment]:
+    """Splits a restore op or an init op into its parts, each with the checkpoint entries that it reads."""
+    places: dict[Any, list[tuple[str, str]]] = {}
+
+    def entry(tensor: Any, variable: Variable | None) -> Entry:
+        if tensor.op not in places:
+            places[tensor.op] = list(zip(_strings(tensor.op.inputs[1]), _strings(tensor.op.inputs[2])))
+        key, spec = places[tensor.op][tensor.value_index]
+        return _entry(key, spec, tensor, variable)
+
+    found = []
+    for op in graphs.ungroup(ops):
+        needed = graphs.upstream([op], stop_at=_reads_checkpoint)
+        inputs = [tensor for each in needed if not _reads_checkpoint(each) for tensor in each.inputs]
+        read = {tensor.name: tensor for tensor in inputs if _reads_checkpoint(tensor.op)}
+        variable = None
+        if op.type in ASSIGNMENTS and _reads_checkpoint(graphs.source_of(op.inputs[1])) and len(read) == 1:
+            variable = model.variable_behind(op.inputs[0])
+        entries = tuple(entry(tensor, variable) for tensor in read.values())
+        private = any(each.tensor.dtype == tf.variant for each in entries) or (
+            op.type == "LookupTableImportV2" and not is_shared(graphs.source_of(op.inputs[0]))
+        )
+        found.append(Assignment(op, entries, variable, private))
+    return found
+
+
+def _reads_checkpoint(op: Any) -> bool:
+    return bool(op.type == "RestoreV2")
+
+
+def built_in_prefixes(parts: Iterable[Assignment]) -> Mapping[Any, str]:
+    """The checkpoint that each restore op reads, where the graph fixes it."""
+    readers = {entry.tensor.op for part in parts for entry in part.entries}
+    values = {op: tf.get_static_value(op.inputs[0]) for op in readers}
+    return {op: _strings(op.inputs[0])[0] for op, value in values.items() if value is not None}

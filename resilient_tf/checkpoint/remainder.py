@@ -1,0 +1,71 @@
+"""The state that the user's Saver leaves out. A snapshot holds it too."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Iterable
+
+from ..runtime import mirror
+from ..runtime.compat import tf
+from ..runtime.link import Link
+from ..runtime.model import Model, Variable, is_shared
+from .layout import Assignment, Entry
+
+
+class Remainder:
+    """Variables outside the Saver, local variables on a parameter server, and mutable tables."""
+
+    def __init__(self, model: Model, covered: set[Any], is_hosted: Callable[[str], bool]) -> None:
+        self._graph = tf.Graph()
+        self._entries: dict[Variable, Entry] = {}
+        self._initialised: dict[Variable, Any] = {}
+        self._table_entries: list[Entry] = []
+        self._assignments: list[Assignment] = []
+        with self._graph.as_default():
+            for variable in model.variables.values():
+                wanted = not variable.local or is_hosted(variable.task)
+                if wanted and variable.op not in covered and variable.dtype != tf.variant:
+                    with self._graph.device(variable.op.device):
+                        self._add_variable(variable)
+            for table in model.tables:
+                if table not in covered and is_shared(table):
+                    with self._graph.device(table.device):
+                        self._add_table(table)
+        self._graph.finalize()
+
+    def entries(self, link: Link) -> list[Entry]:
+        """What there is to save. Variables that nobody has initialised yet are left out."""
+        return [*(self._entries[variable] for variable in self._live(link)), *self._table_entries]
+
+    def assignments(self, link: Link, stored: Iterable[str]) -> list[Assignment]:
+        """What there is to restore. Local variables that survived keep their values."""
+        keys = set(stored)
+        survivors = {variable for variable in self._live(link) if variable.local}
+        return [
+            part
+            for part in self._assignments
+            if part.variable not in survivors and all(entry.key in keys for entry in part.entries)
+        ]
+
+    def _live(self, link: Link) -> list[Variable]:
+        answers = link.run_side(self._graph, list(self._initialised.values())) if self._initialised else []
+        return [variable for variable, live in zip(self._initialised, answers) if live]
+
+    def _add_variable(self, variable: Variable) -> None:
+        handle, value = mirror.twin(variable), tf.placeholder(variable.dtype)
+        if variable.is_resource:
+            assign = tf.raw_ops.AssignVariableOp(resource=handle, value=value)
+        else:
+            assign = tf.raw_ops.Assign(ref=handle, value=value, validate_shape=False).op
+        self._entries[variable] = Entry(variable.name, mirror.value_of(variable, handle), variable)
+        self._initialised[variable] = mirror.is_initialised(variable, handle)
+        self._assignments.append(Assignment(assign, (Entry(variable.name, value, variable),), variable))
+
+    def _add_table(self, table: Any) -> None:
+        handle = mirror.twin_op(table)
+        types = table.get_attr("key_dtype"), table.get_attr("value_dtype")
+        names = f"{table.name}-keys", f"{table.name}-values"
+        exported = tf.raw_ops.LookupTableExportV2(table_handle=handle, Tkeys=types[0], Tvalues=types[1])
+        self._table_entries += map(Entry, names, exported)
+        keys, values = map(tf.placeholder, types)
+        load = tf.raw_ops.LookupTableImportV2(table_handle=handle, keys=keys, values=values)
+        self._assignments.append(Assignment(load, tuple(map(Entry, names, (keys, values)))))

@@ -1,0 +1,118 @@
+"""Pushes checkpoint files on this machine into the cluster, so that no server needs a disk."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+from typing import Any, Callable, Iterable, Mapping
+
+from ..options import Options
+from ..runtime import graphs
+from ..runtime.calls import in_parallel
+from ..runtime.compat import tf
+from ..runtime.link import Link
+from ..runtime.model import Model
+from . import slices
+from .bundle import Box, Reader, open_checkpoint
+from .capture import batches
+from .layout import Assignment, Entry, assignments, built_in_prefixes
+from .lookup import literal_prefix, local_prefix
+
+
+def check_fit(parts: Iterable[Assignment], reader: Reader) -> None:
+    """Raises what stock raises if the checkpoint does not fit the graph, but before anything is written."""
+    for entry in (entry for part in parts for entry in part.entries):
+        stored = reader.tensors.get(entry.key)
+        if stored is None:
+            raise tf.errors.NotFoundError(
+                None,
+                None,
+                f"Key {entry.key} not found in checkpoint {reader.prefix}. The graph has changed since it was "
+                "written: restore with a Saver of the old variables, or train in another directory.",
+            )
+        shape = entry.full_shape or (entry.variable.shape if entry.variable else None)
+        dtype = entry.tensor.dtype.base_dtype
+        if stored.dtype != dtype or shape not in (None, stored.shape):
+            raise tf.errors.InvalidArgumentError(
+                None,
+                None,
+                f"{entry.key} is {stored.dtype.name} {list(stored.shape)} in checkpoint {reader.prefix}, but "
+                f"{dtype.name} {list(stored.shape if shape is None else shape)} in the graph. Restore into the "
+                "graph that wrote it, or train in another directory.",
+            )
+
+
+def restore(link: Link, slicer: slices.Slicer, parts: list[Assignment], reader: Reader) -> None:
+    check_fit(parts, reader)
+    by_task = collections.defaultdict(list)
+    native = [part for part in parts if part.needs_files or link.in_process]
+    for part in parts:
+        if not (part.needs_files or link.in_process):
+            by_task[graphs.task_of(part.op.device)].append(part)
+    if native:
+        prefix = literal_prefix(reader.prefix)
+        feeds = {entry.tensor.op.inputs[0]: prefix for part in native for entry in part.entries}
+        link.run_on(native[0].op.graph, [part.op for part in native], feeds)
+    in_parallel([functools.partial(_restore_task, link, slicer, each, reader) for each in by_task.values()])
+
+
+def _restore_task(link: Link, slicer: slices.Slicer, parts: list[Assignment], reader: Reader) -> None:
+    small = []
+    for part in parts:
+        if part.variable is not None and slices.is_big(part.variable):
+            slicer.write(link, part.variable, functools.partial(_read_within, reader, part.entries[0]))
+        else:
+            small.append(part)
+
+    def stored_bytes(part: Assignment) -> int:
+        if part.variable is not None:
+            return part.variable.nbytes
+        return sum(8 * tf.TensorShape(reader.tensors[each.key].shape).num_elements() for each in part.entries)
+
+    for batch in batches(small, stored_bytes):
+        feeds = {entry.tensor: reader.read(entry.key, entry.box) for part in batch for entry in part.entries}
+        link.run_on(batch[0].op.graph, [part.op for part in batch], feeds)
+
+
+def _read_within(reader: Reader, entry: Entry, box: Box) -> Any:
+    return reader.read(entry.key, entry.within(box))
+
+
+def run_initialiser(
+    link: Link,
+    slicer: slices.Slicer,
+    model: Model,
+    init_op: Any,
+    options: Options,
+    run: Callable[[Any, Mapping[Any, Any]], Any],
+) -> None:
+    """Runs an init op through `run(ops, feeds)`, relaying what `init_from_checkpoint` would read on a PS.
+
+    A checkpoint that this machine cannot find is left to the servers, which may have it.
+    """
+    if all(op.inputs[0].op.type != "Const" for op in model.ops_of_type("RestoreV2")):
+        run(init_op, {})
+        return
+    parts = assignments(model, graphs.flat_ops(model.graph, init_op))
+    with contextlib.ExitStack() as stack:
+        prefixes = built_in_prefixes(parts)
+        readers = {}
+        for prefix in set(prefixes.values()):
+            local = local_prefix(prefix, options)
+            if local is not None:
+                readers[prefix] = stack.enter_context(open_checkpoint(local))
+                readers[prefix].verify()
+
+        def reader_of(entry: Entry) -> Reader | None:
+            return readers.get(prefixes.get(entry.tensor.op, ""))
+
+        copies = [part for part in parts if part.variable and reader_of(part.entries[0])]
+        for reader in readers.values():
+            restore(link, slicer, [part for part in copies if reader_of(part.entries[0]) is reader], reader)
+        # The rest runs as one, so that initial values which depend on one another agree.
+        copied = set(copies)
+        rest = [part for part in parts if part not in copied]
+        wanted = [(entry, reader_of(entry)) for part in rest for entry in part.entries]
+        feeds = {entry.tensor: reader.read(entry.key, entry.box) for entry, reader in wanted if reader}
+        run([part.op for part in rest], feeds)

@@ -1,0 +1,133 @@
+"""Moves big variables between the cluster and this process, a bounded slice at a time."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import threading
+import time
+from typing import Any, Callable, Iterator
+
+import numpy as np
+
+from ..runtime import graphs, mirror
+from ..runtime.calls import in_parallel
+from ..runtime.compat import tf
+from ..runtime.link import Link
+from ..runtime.model import Model, Variable
+from .bundle import Box
+
+SLICE_BYTES = 16 << 20
+# A transfer starts with slices this much smaller, and grows them while they are quick.
+_FIRST_SLICE_DIVISOR = 16
+_QUICK_SECS = 0.25
+_WRITERS = 2
+
+
+def is_big(variable: Variable | None) -> bool:
+    return variable is not None and variable.nbytes > SLICE_BYTES
+
+
+def boxes(shape: tuple[int, ...], most_values: Callable[[], int]) -> Iterator[Box]:
+    """Consecutive boxes that cover `shape` in row-major order. `most_values()` may change between them."""
+    axis, inner = len(shape) - 1, 1
+    while axis > 0 and inner * shape[axis] <= most_values():
+        axis, inner = axis - 1, inner * shape[axis]
+    for outer in itertools.product(*map(range, shape[:axis])):
+        start = 0
+        while start < shape[axis]:
+            length = min(max(1, most_values() // inner), shape[axis] - start)
+            tail = shape[axis + 1 :]
+            yield (*outer, start, *[0] * len(tail)), (*[1] * axis, length, *tail)
+            start += length
+
+
+class _SliceOps:
+    def __init__(self, variable: Variable, sparse: bool) -> None:
+        assert variable.shape is not None
+        raw, dtype, rank = tf.raw_ops, variable.dtype, len(variable.shape)
+        handle = mirror.twin(variable)
+        self.start, self.size = tf.placeholder(tf.int64, [rank]), tf.placeholder(tf.int64, [rank])
+        self.values = tf.placeholder(dtype)
+        self.shape = raw.VariableShape(input=handle, out_type=tf.int64) if variable.is_resource else None
+        if self.shape is None:
+            self.shape = raw.Shape(input=handle, out_type=tf.int64)
+        self.read = self.read_rows = tf.slice(mirror.value_of(variable, handle), self.start, self.size)
+        if sparse:
+            # Once a resource variable has been read sparsely, each dense read copies all of it.
+            rows = tf.range(self.start[0], self.start[0] + self.size[0])
+            self.read_rows = raw.ResourceGather(resource=handle, indices=rows, dtype=dtype)
+
+        target = handle
+        self.finish: list[Any] = []
+        if variable.is_resource:
+            # Writing slices into it would put it in that copying mode, so it takes over a finished buffer.
+            name = f"staging/{variable.name}"
+            target = raw.VariableV2(shape=None, dtype=dtype, container=mirror.CONTAINER, shared_name=name)
+            self.finish = [
+                raw.AssignVariableOp(resource=handle, value=target),
+                raw.Assign(ref=target, value=tf.zeros([0], dtype), validate_shape=False).op,
+            ]
+        blank = tf.fill(self.size, tf.zeros([], dtype))
+        self.allocate = raw.Assign(ref=target, value=blank, validate_shape=False).op
+        self.write = raw.StridedSliceAssign(
+            ref=target,
+            begin=self.start,
+            end=self.start + self.size,
+            strides=np.ones(rank, np.int64),
+            value=self.values,
+        ).op
+        # Copies whole rows at once, which is several times faster.
+        rows = tf.range(self.start[0], self.start[0] + self.size[0])
+        self.write_rows = raw.ScatterUpdate(
+            ref=target, indices=rows, updates=self.values, use_locking=False
+        ).op
+
+
+class Slicer:
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._graph = tf.Graph()
+        self._ops: dict[Variable, _SliceOps] = {}
+        self._lock = threading.Lock()
+
+    def shape_of(self, link: Link, variable: Variable) -> tuple[int, ...]:
+        return tuple(map(int, link.run_side(self._graph, self._ops_for(variable).shape)))
+
+    def read(self, link: Link, variable: Variable, shape: tuple[int, ...]) -> Iterator[Any]:
+        ops = self._ops_for(variable)
+        most_bytes = SLICE_BYTES // _FIRST_SLICE_DIVISOR
+        for start, size in boxes(shape, lambda: max(1, most_bytes // variable.dtype.size)):
+            began = time.monotonic()
+            fetch = ops.read_rows if size[1:] == shape[1:] else ops.read
+            values = link.run_side(self._graph, fetch, {ops.start: start, ops.size: size})
+            if time.monotonic() - began < _QUICK_SECS:
+                most_bytes = min(4 * most_bytes, SLICE_BYTES)
+            yield values
+
+    def write(self, link: Link, variable: Variable, values_in: Callable[[Box], Any]) -> None:
+        ops, shape = self._ops_for(variable), variable.shape
+        assert shape is not None
+        link.run_side(self._graph, ops.allocate, {ops.size: shape})
+        pending = list(boxes(shape, lambda: max(1, SLICE_BYTES // variable.dtype.size)))
+
+        def write_share(share: list[Box]) -> None:
+            for start, size in share:
+                op = ops.write_rows if len(shape) > 1 and size[1:] == shape[1:] else ops.write
+                feeds = {ops.start: start, ops.size: size, ops.values: values_in((start, size))}
+                link.run_side(self._graph, op, feeds)
+
+        in_parallel([functools.partial(write_share, pending[i::_WRITERS]) for i in range(_WRITERS)])
+        for op in ops.finish:
+            link.run_side(self._graph, op)
+
+    def _ops_for(self, variable: Variable) -> _SliceOps:
+        with self._lock:
+            if not self._ops:
+                users = self._model.ops_matching(r"Resource(Gather|Scatter|SparseApply)")
+                sparse = {graphs.source_of(op.inputs[0]) for op in users}
+                with self._graph.as_default():
+                    for each in filter(is_big, self._model.variables.values()):
+                        with self._graph.device(each.op.device):
+                            self._ops[each] = _SliceOps(each, each.op in sparse)
+        return self._ops[variable]

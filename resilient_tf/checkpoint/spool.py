@@ -1,0 +1,151 @@
+"""The chief's private store of snapshots."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import hashlib
+import json
+import os
+import shutil
+import stat
+import tempfile
+import threading
+from typing import Iterator
+
+FORMAT_VERSION = 1
+_DESCRIPTION = "snapshot.json"
+_KEPT = 2
+
+
+def default_spool_dir() -> str:
+    return tempfile.gettempdir()
+
+
+@dataclasses.dataclass(frozen=True)
+class Snapshot:
+    directory: str
+    run_id: str
+    serial: int
+    signature: str
+    step: int | None
+    finite: bool
+    weights_finite: bool
+
+    @property
+    def model(self) -> str:
+        """The prefix of what the user's Saver holds. Published, it is a checkpoint."""
+        return os.path.join(self.directory, "model")
+
+    @property
+    def remainder(self) -> str:
+        return os.path.join(self.directory, "remainder")
+
+    def seal(self) -> None:
+        """Written last: a directory without it is debris."""
+        fields = dataclasses.asdict(self)
+        del fields["directory"]
+        with open(os.path.join(self.directory, _DESCRIPTION), "w") as file:
+            json.dump({"version": FORMAT_VERSION, **fields}, file)
+
+
+class Spool:
+    """One folder for one user and one run directory. Nothing is synced: a torn snapshot fails its CRC."""
+
+    def __init__(self, parent: str | None, key: str, max_bytes: int | None) -> None:
+        name = f"resilient_tf-spool-{os.getuid()}-{hashlib.sha256(os.fsencode(key)).hexdigest()[:16]}"
+        self.path = os.path.join(os.path.abspath(parent or default_spool_dir()), name)
+        self._max_bytes = max_bytes
+        self._pins: collections.Counter[str] = collections.Counter()
+        self._lock = threading.Lock()
+
+    def capacity(self) -> int:
+        if self._max_bytes is not None:
+            return self._max_bytes
+        held = sum(_size(path) for path in self._folders())
+        return (free_bytes(self.path) + held) // 2
+
+    def snapshots(self) -> list[Snapshot]:
+        """The sealed ones, newest first."""
+        found = [snapshot for snapshot in map(_read, self._folders()) if snapshot is not None]
+        return sorted(found, key=lambda snapshot: snapshot.serial, reverse=True)
+
+    def new_folder(self) -> str:
+        """An empty folder, pinned. Raises `OSError` if the spool cannot be used."""
+        with self._lock:
+            os.makedirs(self.path, mode=0o700, exist_ok=True)
+            if not self._is_ours():
+                raise PermissionError(f"{self.path} belongs to another user, or others may write to it")
+            folder = tempfile.mkdtemp(prefix="snapshot-", dir=self.path)
+            self._pins[folder] += 1
+        return folder
+
+    def unpin(self, folder: str) -> None:
+        with self._lock:
+            self._pins -= collections.Counter([folder])
+
+    @contextlib.contextmanager
+    def frozen(self) -> Iterator[list[Snapshot]]:
+        """The snapshots, none of which is removed meanwhile."""
+        with self._lock:
+            snapshots = self.snapshots()
+            self._pins.update(snapshot.directory for snapshot in snapshots)
+        try:
+            yield snapshots
+        finally:
+            for snapshot in snapshots:
+                self.unpin(snapshot.directory)
+
+    def trim(self, snapshot_bytes: int) -> None:
+        """Keeps the newest snapshots, as far as they leave room for one more, and clears debris."""
+        count = min(_KEPT, self.capacity() // max(1, snapshot_bytes) - 1)
+        with self._lock:
+            snapshots = self.snapshots()
+            kept = snapshots[: max(0, count)]
+            if count > 1 and not any(snapshot.weights_finite for snapshot in kept):
+                kept[1:] = [snapshot for snapshot in snapshots if snapshot.weights_finite][:1] or kept[1:]
+            for folder in set(self._folders()) - {each.directory for each in kept} - set(self._pins):
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def remove(self) -> None:
+        if self._is_ours():
+            shutil.rmtree(self.path, ignore_errors=True)
+
+    def _is_ours(self) -> bool:
+        try:
+            status = os.lstat(self.path)
+        except OSError:
+            return False
+        return stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid() and not status.st_mode & 0o022
+
+    def _folders(self) -> list[str]:
+        with contextlib.suppress(OSError):
+            if self._is_ours():
+                return [os.path.join(self.path, name) for name in os.listdir(self.path)]
+        return []
+
+
+def free_bytes(path: str) -> int:
+    """Of the file system that `path` is on, or would be on."""
+    path = os.path.abspath(path)
+    while not os.path.exists(path):
+        path = os.path.dirname(path)
+    return shutil.disk_usage(path).free
+
+
+def _size(folder: str) -> int:
+    with contextlib.suppress(OSError):
+        return sum(os.path.getsize(os.path.join(folder, name)) for name in os.listdir(folder))
+    return 0
+
+
+def _read(folder: str) -> Snapshot | None:
+    try:
+        with open(os.path.join(folder, _DESCRIPTION)) as file:
+            fields = json.load(file)
+        if fields.pop("version") == FORMAT_VERSION and isinstance(fields["serial"], int):
+            return Snapshot(folder, **fields)
+    except (OSError, ValueError, TypeError, KeyError, AttributeError):
+        pass
+    return None

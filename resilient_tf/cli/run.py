@@ -1,0 +1,135 @@
+"""`resilient-tf run`: runs an unchanged script under protection."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import os
+import runpy
+import sys
+import threading
+import traceback
+from typing import Any
+
+from .. import environment, patching
+from ..errors import InitTimeoutError, RecoveryFailedError
+from ..log import logger
+from ..options import Options
+from ..recovery import preemption
+from ..storage.resolver import resolve
+
+GAVE_UP = 138
+"""Schedulers such as Kubeflow's retry a task that exits with this."""
+_EXIT_SECS = 10.0
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-m", dest="is_module", action="store_true", help="SCRIPT names a module, as in python -m"
+    )
+    parser.add_argument("words", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS ...]")
+    parser.set_defaults(refuse=parser.error)
+
+
+def main(args: argparse.Namespace) -> int:
+    words = args.words[1:] if args.words[:1] == ["--"] else args.words
+    if not words:
+        args.refuse("give the script to run, such as: resilient-tf run train.py --steps=100")
+    script = words[0]
+    sys.argv[:] = words
+    sys.path[0] = os.getcwd() if args.is_module else os.path.dirname(os.path.realpath(script))
+    try:
+        protected = _check_set_up(script, args.is_module)
+    except ValueError as error:
+        args.refuse(str(error))
+    if protected:
+        patching.install()
+        # As PID 1, a process without a handler would ignore SIGTERM.
+        preemption.listen(for_good=True)
+    try:
+        if args.is_module:
+            runpy.run_module(script, run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(script, run_name="__main__")
+    except BaseException as error:
+        _wind_up(error, protected)
+        if not isinstance(error, Exception):
+            raise
+        return _report(error)
+    _wind_up(None, protected)
+    return 0
+
+
+def _check_set_up(script: str, is_module: bool) -> bool:
+    """Returns whether the script is to be protected."""
+    if is_module and not _is_installed(script.partition(".")[0]):
+        raise ValueError(
+            f"there is no module {script!r}. Install it, or run from the directory that holds it."
+        )
+    if not is_module and not os.path.exists(script):
+        raise ValueError(
+            f"there is no script {script!r} in {os.getcwd()}. Give its path, or -m for a module."
+        )
+    if environment.disabled():
+        return False
+    resolve("checkpoints", Options().root)
+    if not _is_installed("tensorflow"):
+        importlib.import_module("..runtime.compat", __package__)  # For its error, which names the fix.
+    return True
+
+
+def _is_installed(name: str) -> bool:
+    return name in sys.modules or (bool(name) and importlib.util.find_spec(name) is not None)
+
+
+def _wind_up(error: BaseException | None, protected: bool) -> None:
+    lifecycle: Any = sys.modules.get("resilient_tf.recovery.lifecycle")
+    if lifecycle is not None:
+        lifecycle.exit_error = error
+    if any(
+        not thread.daemon and thread is not threading.current_thread() for thread in threading.enumerate()
+    ):
+        if lifecycle is not None and lifecycle.opened == 0 and error is None:
+            protected = False  # The script's threads may yet open one.
+    elif lifecycle is not None:
+        # Here, not at exit, where uploads no longer work.
+        lifecycle.at_exit()
+    ended_well = error is None or (isinstance(error, SystemExit) and not error.code)
+    if protected and ended_well and not (lifecycle and lifecycle.opened):
+        _explain_lack_of_protection()
+
+
+def _explain_lack_of_protection() -> None:
+    if any(server.server_def.job_name == "ps" for server in patching.servers):
+        return
+    tensorflow: Any = sys.modules.get("tensorflow")
+    if tensorflow is None:
+        reason = "it never imported TensorFlow. If it starts other processes, put `resilient-tf run` on those"
+    elif tensorflow.executing_eagerly():
+        reason = (
+            "it runs eagerly, and only MonitoredTrainingSession, Supervisor, slim and Estimator are covered"
+        )
+    else:
+        reason = (
+            "it never reached MonitoredTrainingSession, Supervisor, slim.learning.train or Estimator.train. "
+            "A plain tf.Session or MonitoredSession is not covered"
+        )
+    logger.warning("%s ended without opening a protected session: %s.", sys.argv[0], reason)
+
+
+def _report(error: Exception) -> int:
+    """Prints the traceback as Python would have, without our own frames."""
+    frames = error.__traceback__
+    while frames is not None and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
+        frames = frames.tb_next
+    try:
+        sys.excepthook(type(error), error.with_traceback(frames), frames)
+    except Exception:
+        traceback.print_exc()
+    if not isinstance(error, (RecoveryFailedError, InitTimeoutError)):
+        return 1
+    # One of the script's threads may be waiting for a task that will never come.
+    backstop = threading.Timer(_EXIT_SECS, os._exit, [GAVE_UP])
+    backstop.daemon = True
+    backstop.start()
+    return GAVE_UP

@@ -1,0 +1,230 @@
+"""Captures the run's state into the spool, as often as the budget pays for."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import os
+import shutil
+import statistics
+import tempfile
+import threading
+import time
+from typing import Any, Callable, Iterator
+
+from ..checkpoint.bundle import BundleWriter
+from ..checkpoint.capture import Capture, SlowLinkError
+from ..checkpoint.layout import SaveLayout
+from ..checkpoint.remainder import Remainder
+from ..checkpoint.spool import Snapshot, Spool
+from ..log import logger, one_line
+from ..runtime.compat import tf
+from ..runtime.link import Link
+from .connection import Connection
+from .plan import Job
+
+_LEAST_INTERVAL_SECS = 1.0
+_RETRY_SECS = 5.0
+_TYPICAL_BYTES_PER_SEC = 500e6
+_STEP_PATIENCE_SECS = 5.0
+# The chief's update is always in flight, and may be waiting for the very thread that saves.
+_UPDATE_PATIENCE_SECS = 0.1
+
+
+class Snapshots:
+    def __init__(self, job: Job, confirm: Callable[[Link], None], saver: Any) -> None:
+        self.run_id = ""
+        self.floor = 0
+        """Snapshots before this serial are superseded, by a commit or by a load."""
+        self.others_are_stepping = False
+        self._job = job
+        self._confirm = confirm
+        self.saver = saver
+        self._layouts: dict[Any, SaveLayout] = {}
+        directory, options = job.plan.directory, job.options
+        key = directory.url if directory else " ".join(map(job.topology.describe, job.placement.hosts))
+        self.spool = Spool(
+            options.spool_dir, f"{job.task if not directory else ''}{key}", options.spool_max_bytes
+        )
+        self.nbytes = sum(variable.nbytes for variable in job.model.state)
+        self.enabled = options.snapshot_budget > 0 and not job.in_process and not job.only_restores
+        self._remainder: Remainder | None = None
+        self._serial = 0
+        self._lock = threading.RLock()
+        self._costs: collections.deque[float] = collections.deque(maxlen=3)
+        self._warm_link: Link | None = None
+        self._taken_at: float | None = None
+        self._due_at = 0.0
+        self._writes_seen = -1
+        self._warned: set[str] = set()
+
+    def layout(self, saver: Any) -> SaveLayout:
+        with self._lock:
+            if saver not in self._layouts:
+                self._layouts[saver] = SaveLayout(
+                    self._job.model, saver and saver.saver_def, self._job.in_process
+                )
+            return self._layouts[saver]
+
+    def remainder(self) -> Remainder:
+        with self._lock:
+            if self._remainder is None:
+                covered = self.layout(self.saver).covered
+                self._remainder = Remainder(self._job.model, covered, self._job.is_hosted)
+            return self._remainder
+
+    def next_serial(self, above: int = 0) -> int:
+        """Follows the clock, so that captures by chiefs on different machines can be ordered too."""
+        with self._lock:
+            self._serial = max(self._serial + 1, above + 1, time.time_ns() // 1000)
+            return self._serial
+
+    def age_secs(self) -> float | None:
+        return None if self._taken_at is None else time.monotonic() - self._taken_at
+
+    @contextlib.contextmanager
+    def valid(self) -> Iterator[list[Snapshot]]:
+        """The snapshots that may be restored, newest first."""
+        with self.spool.frozen() as found:
+            yield [
+                each
+                for each in found
+                if (each.run_id, each.signature) == (self.run_id, self._job.signature)
+                and each.serial >= self.floor
+            ]
+
+    def is_due(self, writes: int) -> bool:
+        changed = self.others_are_stepping or writes != self._writes_seen
+        return self.enabled and changed and time.monotonic() >= self._due_at
+
+    def take(self, connection: Connection, writes: int = -1, patience_secs: float = float("inf")) -> None:
+        """Takes a snapshot. Trouble with the spool or a slow link only warns."""
+        if not self.enabled:
+            return
+        self._due_at = time.monotonic() + _RETRY_SECS
+        try:
+            if 2 * self.nbytes > self.spool.capacity():
+                raise OSError(f"two copies of {self.nbytes:,} bytes do not fit")
+            if self._taken_at is not None and not self.spool.snapshots():
+                self._warn_once(
+                    "deleted", f"The snapshots in {self.spool.path} were deleted. Taking new ones."
+                )
+            folder = self.spool.new_folder()
+            try:
+                self._capture(connection, self.saver, folder, patience_secs, optional=True)
+            finally:
+                self.release(folder)
+            self._writes_seen = writes
+        except OSError as error:
+            self._warn_of_spool(error)
+        except SlowLinkError as error:
+            self._due_at = time.monotonic() + _RETRY_SECS / self._job.options.snapshot_budget
+            self._warn_once("slow", f"The link is slow ({error}), so snapshots give way to training.")
+
+    def capture(self, connection: Connection, saver: Any, fallback: str) -> Snapshot:
+        """Captures for a checkpoint: in the spool, or else under `fallback`. Call `release` afterwards."""
+        patience = _UPDATE_PATIENCE_SECS if self._job.coupling.aggregating else _STEP_PATIENCE_SECS
+
+        def capture_in(folder: str) -> Snapshot:
+            try:
+                return self._capture(connection, saver, folder, patience, optional=False)
+            except BaseException:
+                self.release(folder)
+                raise
+
+        try:
+            if self.nbytes > self.spool.capacity():
+                raise OSError(f"{self.nbytes:,} bytes do not fit")
+            return capture_in(self.spool.new_folder())
+        except OSError as error:
+            self._warn_of_spool(error)
+        os.makedirs(fallback, exist_ok=True)
+        return capture_in(tempfile.mkdtemp(prefix=".resilient_tf-capture-", dir=fallback))
+
+    def release(self, folder: str) -> None:
+        if os.path.dirname(folder) != self.spool.path:
+            shutil.rmtree(folder, ignore_errors=True)
+        self.spool.unpin(folder)
+        self.spool.trim(self.nbytes)
+
+    def discard(self) -> None:
+        """Removes the spool, unless this session never took snapshots and another's may be there."""
+        if self.enabled or not self.spool.snapshots():
+            self.spool.remove()
+
+    def _capture(
+        self, connection: Connection, saver: Any, folder: str, patience: float, optional: bool
+    ) -> Snapshot:
+        is_snapshot = self.enabled and saver is self.saver
+        layout, remainder = self.layout(saver), self.remainder() if is_snapshot else None
+        link, gate = connection.link, connection.gate
+        streams = self.others_are_stepping and not self._job.coupling.coupled
+        with contextlib.ExitStack() as files:
+            with contextlib.ExitStack() as pause:
+                if not streams:
+                    pause.enter_context(gate.closed(patience, link.severed.is_set))
+                began, serial = time.monotonic(), self.next_serial()
+                # With the gate closed, only a step that was already in flight can end meanwhile.
+                for _ in range(2):
+                    passed = gate.passed
+                    files.close()
+                    capture = Capture(link, self._job.slicer, self._job.model.step, optional)
+                    writers = [files.enter_context(BundleWriter(os.path.join(folder, "model")))]
+                    capture.fetch(layout.entries, writers[0])
+                    self._run_native(capture, layout, writers[0], folder, optional)
+                    if remainder is not None:
+                        writers.append(files.enter_context(BundleWriter(os.path.join(folder, "remainder"))))
+                        capture.fetch(remainder.entries(link), writers[1])
+                    if streams or gate.passed == passed:
+                        break
+            capture.finish()
+            for writer in writers:
+                writer.finish()
+        if capture.nonfinite:
+            self._warn_once(
+                "nan",
+                f"{', '.join(capture.nonfinite[:5])} holds NaN or an infinity. Saving all the same; the last finite checkpoint is kept.",
+            )
+        step = capture.step
+        finite = not capture.nonfinite
+        snapshot = Snapshot(
+            folder, self.run_id, serial, self._job.signature, step, finite, capture.weights_finite
+        )
+        self._confirm(link)
+        if is_snapshot:
+            snapshot.seal()
+            self._pace(link, began)
+        return snapshot
+
+    def _run_native(
+        self, capture: Capture, layout: SaveLayout, writer: Any, folder: str, optional: bool
+    ) -> None:
+        for op, entries in layout.native.items():
+            try:
+                capture.run_native(op, entries, writer, folder)
+            except tf.errors.FailedPreconditionError:
+                # An iterator that has yet to be initialised has no state to lose.
+                if not optional or any(entry.variable for entry in entries):
+                    raise
+
+    def _pace(self, link: Link, began: float) -> None:
+        now = time.monotonic()
+        cost = now - began
+        if link is not self._warm_link:
+            # The first capture in a session also pays for TensorFlow's preparing it.
+            self._warm_link, cost = link, min(cost, self.nbytes / _TYPICAL_BYTES_PER_SEC)
+        self._costs.append(cost)
+        period = statistics.median(self._costs) / self._job.options.snapshot_budget
+        self._taken_at, self._due_at = began, began + max(period, _LEAST_INTERVAL_SECS)
+
+    def _warn_of_spool(self, error: OSError) -> None:
+        self._warn_once(
+            "spool",
+            f"The spool {self.spool.path} cannot be used ({one_line(error)}), so a lost parameter server costs all "
+            "work since the last checkpoint. Make room there, or set spool_dir (RESILIENT_TF_SPOOL_DIR).",
+        )
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            logger.warning("%s", message)
