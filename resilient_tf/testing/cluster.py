@@ -91,6 +91,7 @@ class Cluster:
         faults: Iterable[Fault] = (),
         only: Iterable[str] | None = None,
         env: Mapping[str, Any] | None = None,
+        setup: Callable[[], None] | None = None,
     ) -> None:
         """Starts the tasks that are not running. If no worker was, a new run begins, with a new `Result`.
 
@@ -101,6 +102,7 @@ class Cluster:
             faults: A schedule made with `at_step`.
             only: The tasks to start now. `restart` starts another later.
             env: More environment variables for these tasks.
+            setup: Takes the place of the cluster's `setup` for these tasks.
         """
         if self._closed:
             raise ValueError("The cluster is closed. Make a new one.")
@@ -119,6 +121,7 @@ class Cluster:
                 if machine in chosen or not machine.processes:
                     machine.program = serving if machine.job == "ps" else training
                     machine.environment = {**self._env, **(env or {})}
+                    machine.setup = setup or self._setup
             for machine in chosen:
                 if not machine.running:
                     self.restart(machine.name)
@@ -245,7 +248,7 @@ class Cluster:
             self._director.poll()
             if machine.running:
                 self.kill(task)
-            self._machines.launch(machine, self._setup)
+            self._machines.launch(machine)
             self._director.end_outages(task, "kill", "terminate")
 
     def reset(self, task: str, seconds: float | None = 0.0) -> None:

@@ -44,7 +44,7 @@ class at_step:
     def __init__(self, step: int) -> None:
         if isinstance(step, bool) or not isinstance(step, numbers.Integral) or step < 1:
             raise ValueError(f"The step is {step!r}. Give a whole number from 1 up.")
-        self._step = int(step)
+        self._step: int = int(step)
 
     def kill(self, task: str, restart_after: float | None = 0.0) -> Fault:
         return self._fault("kill", task, restart_after=restart_after)

@@ -11,7 +11,6 @@ import gc
 import importlib
 import os
 import pickle
-import select
 import signal
 import socket
 import subprocess
@@ -19,7 +18,7 @@ import sys
 import tempfile
 import threading
 import time
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from typing import Mapping
 
 from . import linux
@@ -119,7 +118,7 @@ def _serve(connection: Connection) -> bytes:
     signal.signal(signal.SIGCHLD, lambda *_: None)
     with contextlib.suppress(EOFError, OSError), woken, wake, connection:
         while True:
-            if woken in select.select([connection, woken], [], [])[0]:
+            if woken in wait([connection, woken]):
                 woken.recv(4096)
                 _record_exits(journals)
                 continue

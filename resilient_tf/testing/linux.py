@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import errno
 import os
 import signal
+import struct
 import sys
 from pathlib import Path
 from typing import Any
 
 _PR_SET_PDEATHSIG = 1
+_PR_SET_NO_NEW_PRIVS = 38
 _CLONE_NEWNS = 0x20000
 _CLONE_NEWUSER = 0x10000000
 _MS_BIND = 0x1000
 _MS_REC = 0x4000
 _MS_PRIVATE = 0x40000
+_LANDLOCK_CREATE_RULESET, _LANDLOCK_ADD_RULE, _LANDLOCK_RESTRICT_SELF = 444, 445, 446
+_LANDLOCK_CHANGES = 0x1FF2  # Writing to a file, and making or removing any kind of entry.
+_LANDLOCK_MOVE = 0x2000
+_LANDLOCK_TRUNCATE = 0x4000
 
 
 def _call(name: str, *args: Any) -> int:
@@ -44,3 +51,26 @@ def mount_privately(source: str, target: str) -> None:
         Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
     _call("mount", None, b"/", None, _MS_REC | _MS_PRIVATE, None)
     _call("mount", os.fsencode(source), os.fsencode(target), None, _MS_BIND, None)
+
+
+def landlock_version() -> int:
+    try:
+        return _call("syscall", _LANDLOCK_CREATE_RULESET, None, 0, 1)
+    except OSError:
+        return 0
+
+
+def write_only_beneath(*directories: str) -> None:
+    """Denies this thread, and all that it starts, any change to files elsewhere."""
+    version = landlock_version()
+    changes = _LANDLOCK_CHANGES | (_LANDLOCK_MOVE if version >= 2 else 0)
+    changes |= _LANDLOCK_TRUNCATE if version >= 3 else 0
+    with contextlib.ExitStack() as stack:
+        rules = _call("syscall", _LANDLOCK_CREATE_RULESET, struct.pack("=Q", changes), 8, 0)
+        stack.callback(os.close, rules)
+        for directory in directories:
+            descriptor = os.open(directory, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            _call("syscall", _LANDLOCK_ADD_RULE, rules, 1, struct.pack("=Qi", changes, descriptor), 0)
+        _call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+        _call("syscall", _LANDLOCK_RESTRICT_SELF, rules, 0)

@@ -27,6 +27,7 @@ class Machine:
         self.proxy = network.add_proxy(self.port) if network else None
         self.program: Function | Script | None = None
         self.environment: Mapping[str, str | None] = {}
+        self.setup: Callable[[], None] | None = None
         self.processes: list[Process] = []
 
     @property
@@ -97,7 +98,7 @@ class Machines:
             f"There is no task {name!r}. The tasks are {', '.join(each.name for each in self.all)}."
         )
 
-    def launch(self, machine: Machine, setup: Callable[[], None] | None) -> None:
+    def launch(self, machine: Machine) -> None:
         if machine.program is None:
             raise ValueError(f"{machine.name} has nothing to run yet. Call start(program) first.")
         jobs: dict[str, list[str]] = {}
@@ -125,7 +126,7 @@ class Machines:
             log_path=log_path,
             journal_path=str(Path(log_path).with_suffix(".jsonl")),
             gate_path=self.gate.path if self._watch_steps else None,
-            setup=setup,
+            setup=machine.setup,
         )
         machine.start(launch)
 

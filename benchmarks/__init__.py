@@ -1,0 +1,1 @@
+"""Ours beside stock TensorFlow. Run `python -m benchmarks --help`."""

@@ -1,0 +1,41 @@
+"""What a benchmark asks its tasks to train. Importing this does not import TensorFlow."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib
+from typing import Any
+
+from resilient_tf.testing import Task
+
+OURS, STOCK, TUNED = "ours", "stock", "tuned"
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    model: str = "small"
+    mib: float = 1
+    variables: int = 16
+    data: Any = None
+    wrapper: str = "monitored"
+    """`monitored`, `supervisor` or `slim`."""
+    coupling: str = "none"
+    """`none`, `barrier` or `sync`."""
+    pace_secs: float = 0.01
+    """A sleep in each step, which stands for an accelerator and leaves the cores to the cluster."""
+    last_step: int | None = None
+    timed_secs: float | None = None
+    """Ends after counting steps for so long."""
+    save_secs: float | None = 600
+    tuned_save_secs: float = 5
+    waits_for_chief: bool = True
+    """Spares default stock its 30 s sleep at the first start, which only one case is about."""
+    side: str = OURS
+    directory: str = ""
+    stop_file: str = ""
+
+
+def call(task: Task, name: str, *args: Any) -> Any:
+    """Calls `module:function` of this package in a task."""
+    module, function = name.split(":")
+    return getattr(importlib.import_module(f".{module}", __package__), function)(task, *args)

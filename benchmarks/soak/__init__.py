@@ -1,0 +1,1 @@
+"""The chaos soak. Run `python -m benchmarks.soak --help`."""

@@ -1,0 +1,74 @@
+"""Turns a seed into episodes of faults."""
+
+from __future__ import annotations
+
+import itertools
+import random
+from typing import NamedTuple
+
+WRAPPERS = ("monitored", "supervisor", "slim")
+COUPLINGS = ("none", "barrier", "sync")
+
+_SERVERS = ("ps:0", "ps:1")
+_WORKERS = ("worker:0", "worker:1")
+_TARGETS = {
+    "reset": _SERVERS + _WORKERS,
+    "silence": _SERVERS + _WORKERS,
+    "forget": _SERVERS + _WORKERS,
+    "throttle": _SERVERS,
+    "kill": _SERVERS + _WORKERS,
+    "terminate": _WORKERS,
+    "bug": _WORKERS[1:],
+    "store outage": _WORKERS[:1],
+    "spool deleted": _WORKERS[:1],
+}
+# A connection that is lost in a short silence takes the watchdog seconds to find, so it is drawn seldom.
+_WEIGHTS = {"reset": 8, "kill": 10, "silence": 4, "forget": 0.5}
+_ENDS_A_TASK = ("kill", "terminate", "bug")
+_OVERLAP = 0.4
+
+
+class Blow(NamedTuple):
+    kind: str
+    task: str
+    delay: float
+    """Seconds after the blow before it in its round."""
+    seconds: float
+
+
+class Episode(NamedTuple):
+    """One job from start to end. The blows of a round overlap, and the job recovers between rounds."""
+
+    wrapper: str
+    coupling: str
+    rounds: list[list[Blow]]
+
+
+def _round(chance: random.Random, most: int, spared: str) -> list[Blow]:
+    blows: list[Blow] = []
+    while not blows or (len(blows) < min(most, 3) and chance.random() < _OVERLAP):
+        (kind,) = chance.choices(list(_TARGETS), [_WEIGHTS.get(kind, 1.5) for kind in _TARGETS])
+        task = chance.choice(_TARGETS[kind])
+        ended = {spared, *(blow.task for blow in blows if blow.kind in _ENDS_A_TASK)}
+        # A bug shows only in a step, so it needs a job that runs.
+        if (kind in _ENDS_A_TASK and task in ended) or (kind == "bug" and blows):
+            continue
+        delay = round(chance.uniform(0, 0.6), 2) if blows else 0.0
+        blows.append(Blow(kind, task, delay, round(chance.uniform(0, 0.6), 2)))
+    return blows
+
+
+def episodes(seed: int, faults: int) -> list[Episode]:
+    """Any three episodes in a row cover every wrapper and every coupling, and nine cover every pair."""
+    chance = random.Random(seed)
+    wrappers, couplings = chance.sample(WRAPPERS, 3), chance.sample(COUPLINGS, 3)
+    count = min(faults, 9 if faults >= 90 else 3)
+    made = []
+    for number, spared in zip(range(count), itertools.cycle(_WORKERS + _SERVERS)):
+        # One task lives through each episode, or a leak would never add up.
+        rounds, left = [], faults // count + (number < faults % count)
+        while left:
+            rounds.append(_round(chance, left, spared))
+            left -= len(rounds[-1])
+        made.append(Episode(wrappers[number % 3], couplings[(number + number // 3) % 3], rounds))
+    return made

@@ -1,0 +1,67 @@
+"""The job that the drill trains: a small network that learns to tell two spirals apart."""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+from typing import Any
+
+from ...runtime.compat import tf
+from ...testing import Task
+
+
+def spiral_loss(batch: int = 64, width: int = 32) -> Any:
+    labels = tf.random.uniform([batch], maxval=2, dtype=tf.int32)
+    radius = tf.random.uniform([batch])
+    angle = math.pi * (2 * radius + tf.cast(labels, tf.float32))
+    points = tf.stack([radius * tf.cos(angle), radius * tf.sin(angle)], axis=1)
+    hidden = tf.tanh(points @ tf.get_variable("hidden", [2, width]) + tf.get_variable("bias", [width]))
+    logits = hidden @ tf.get_variable("output", [width, 2])
+    return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels=labels, logits=logits))
+
+
+def barrier(task: Task, name: str, after: Any) -> Any:
+    """Ends when every worker has run `after`: each sends a token to all, and takes one from each."""
+    workers = task.cluster.num_tasks("worker")
+    with tf.device("/job:ps/task:0"):
+        queues = [tf.FIFOQueue(-1, tf.bool, shapes=[()], shared_name=f"{name}_{n}") for n in range(workers)]
+        with tf.control_dependencies([after]):
+            sent = [queue.enqueue(True) for queue in queues]
+        with tf.control_dependencies(sent):
+            return queues[task.index].dequeue_many(workers).op
+
+
+def own_devices(task: Task) -> Any:
+    """Stock TensorFlow needs these filters, or no session starts while any worker is away."""
+    return tf.ConfigProto(device_filters=["/job:ps", f"/job:worker/task:{task.index}"])
+
+
+def wait_for_chief(task: Task) -> None:
+    """Spares a stock worker the 30 s that it sleeps if it starts before the chief."""
+    missing = tf.report_uninitialized_variables(tf.global_variables())
+    with tf.Session(task.master, config=own_devices(task)) as sess:
+        while sess.run(missing).size:
+            time.sleep(0.05)
+
+
+def train(task: Task, protected: bool, directory: str, stop_file: str, barriers: bool) -> None:
+    scaffold = None
+    with tf.device(task.device_setter):
+        train_op = tf.train.MomentumOptimizer(0.05, 0.9).minimize(
+            spiral_loss(), tf.train.get_or_create_global_step()
+        )
+        if barriers:
+            train_op = barrier(task, "step", train_op)
+            scaffold = tf.train.Scaffold(
+                local_init_op=barrier(task, "start", tf.local_variables_initializer())
+            )
+    if protected:
+        from ...monitored import ResilientMonitoredSession as open_session
+    else:
+        open_session = tf.train.MonitoredTrainingSession  # type: ignore[misc]
+        if not task.is_chief:
+            wait_for_chief(task)
+    with open_session(task.master, task.is_chief, directory, scaffold, config=own_devices(task)) as sess:
+        while not sess.should_stop() and not os.path.exists(stop_file):
+            sess.run(train_op)
