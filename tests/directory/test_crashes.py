@@ -1,4 +1,4 @@
-"""A chief dies at each storage operation in turn."""
+"""A save is cut at each storage operation in turn."""
 
 import contextlib
 import itertools
@@ -9,6 +9,7 @@ import uuid
 import pytest
 from hypothesis import HealthCheck, given, settings, strategies
 
+from resilient_tf.errors import CheckpointDirUnreachableError
 from resilient_tf.storage import local
 from resilient_tf.storage.stores import open_store
 from tests.stores import BareFileSystem
@@ -80,6 +81,31 @@ def test_a_save_that_dies_anywhere(kind, before, step, tmp_path, bare_url):
     assert change > 8 and steps(url) == [step]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("step", [1, 2], ids=["same name", "next"])
+def test_a_save_that_is_refused_at_any_operation(step, bare_url):
+    for refused in itertools.count():
+        url, count, reported = f"{bare_url}/{refused}", itertools.count(), None
+        directory = chief(url)
+        save(directory, 1, keep=1, meta_graph=b"graph")
+
+        def refuse(*_, count=count, refused=refused):
+            if next(count) == refused:
+                raise PermissionError("Forbidden")
+
+        BareFileSystem.before = refuse
+        with contextlib.suppress(CheckpointDirUnreachableError):
+            reported = save(directory, step, value=99, keep=1, meta_graph=b"graph")
+        BareFileSystem.before = None
+        assert resumed(url) in ({99} if reported else {1, 99})
+        save(directory, 3, keep=1, meta_graph=b"graph")
+        assert resumed(url) == 3
+        assert_no_debris(url)
+        if next(count) <= refused:
+            break
+    assert refused > 25
+
+
 def test_a_chief_that_dies_anywhere_leaves_a_usable_working_copy(machine, bare_url):
     for change in itertools.count():
         typed, root = machine(f"pod{change}"), f"{bare_url}/{change}"
@@ -110,6 +136,7 @@ def test_an_import_that_dies_anywhere_is_done_again(machine, bare_url, tmp_path)
     assert change > 12
 
 
+@pytest.mark.slow
 def test_starting_afresh_that_dies_anywhere_loses_nothing(bare_url):
     for change in itertools.count():
         url = f"{bare_url}/{change}"

@@ -71,11 +71,13 @@ class Mirror:
             self._failing = failure is not None
 
     def _run(self, stopped: threading.Event) -> None:
-        rest = INTERVAL_SECS
+        # Sooner at first, so that a run which dies young still leaves its graph.
+        rest = interval = INTERVAL_SECS / 16
         while not stopped.wait(rest):
             began = time.monotonic()
             self.sync()
-            rest = max(INTERVAL_SECS, 0 if self._failing else (time.monotonic() - began) * _REST_PER_PASS)
+            interval = min(2 * interval, INTERVAL_SECS)
+            rest = max(interval, 0 if self._failing else (time.monotonic() - began) * _REST_PER_PASS)
 
     def _pass(self) -> Exception | None:
         failure = None
