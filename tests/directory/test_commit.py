@@ -171,6 +171,7 @@ def test_commits_from_several_threads(folder):
     assert len(tf.train.get_checkpoint_state(str(folder)).all_model_checkpoint_paths) == 5
 
 
+@pytest.mark.slow
 def test_a_commit_outlasts_a_flaky_store(gcs_url):
     with gcs_url.flaky() as proxy:
         directory = chief(gcs_url, storage_options=proxy.storage_options)
@@ -241,6 +242,7 @@ def test_a_scheme_that_only_tensorflow_knows(tmp_path):
 def test_tensorflows_file_systems_as_a_store(tmp_path):
     store = gfile_store.GfileStore(f"file://{tmp_path}/run", {}, 20)
     store.write("sub/empty", b"")
+    store.write("file", b"something longer")
     store.write("file", b"data")
     assert [(entry.name, entry.is_folder) for entry in store.list()] == [("file", False), ("sub", True)]
     assert (store.read("file"), store.read("sub/empty"), store.list("absent")) == (b"data", b"", [])

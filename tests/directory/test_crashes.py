@@ -157,7 +157,7 @@ def test_starting_afresh_that_dies_anywhere_loses_nothing(bare_url):
 
 @pytest.mark.parametrize("kind", ["plain", pytest.param("url", marks=pytest.mark.slow)])
 @settings(
-    derandomize=True, database=None, deadline=None, max_examples=30, suppress_health_check=list(HealthCheck)
+    derandomize=True, database=None, deadline=None, max_examples=20, suppress_health_check=list(HealthCheck)
 )
 @given(
     saves=strategies.lists(

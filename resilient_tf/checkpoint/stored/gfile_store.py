@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import errno
 import posixpath
-from typing import IO, Any, Iterator
+import uuid
+from typing import Any, ContextManager, Iterator
 
 from ...log import one_line
 from ...options import Options
 from ...runtime.compat import tf
-from ...storage.base import Store
+from ...storage.base import PARTIAL_PREFIX, Store
 from ...storage.remote import FsspecStore
 from ...storage.resolver import scheme_of
 from ...storage.stores import DEADLINE_SECS, UnknownSchemeError, open_store
@@ -81,10 +82,13 @@ class _GfileSystem:
                 found.append(self.info(posixpath.join(path, name)))
         return found
 
-    def open(self, path: str, mode: str) -> _Stream:
+    @_as_os_errors()
+    def open(self, path: str, mode: str) -> ContextManager[_Stream]:
         if mode == "rb":
             self.info(path)  # GFile opens nothing until the first read.
-        return _Stream(tf.io.gfile.GFile(path, mode), mode)
+        elif tf.io.gfile.exists(path):
+            return _replacing(path)
+        return _Stream(path, mode)
 
     @_as_os_errors()
     def rm_file(self, path: str) -> None:
@@ -95,8 +99,19 @@ class _GfileSystem:
         tf.io.gfile.makedirs(path)
 
 
+@contextlib.contextmanager
+def _replacing(path: str) -> Iterator[_Stream]:
+    """Some of these file systems write in place, and some do not even truncate."""
+    partial = posixpath.join(posixpath.dirname(path), PARTIAL_PREFIX + uuid.uuid4().hex)
+    with _Stream(partial, "wb") as stream:
+        yield stream
+    with _as_os_errors():
+        tf.io.gfile.rename(partial, path, overwrite=True)
+
+
 class _Stream(contextlib.AbstractContextManager):
-    def __init__(self, file: IO[bytes], mode: str) -> None:
+    def __init__(self, path: str, mode: str) -> None:
+        file = tf.io.gfile.GFile(path, mode)
         self.read = _as_os_errors()(file.read)
         self.write = _as_os_errors()(file.write)
         self.close = _as_os_errors()(file.close)
