@@ -8,8 +8,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from rich import box
 from rich.console import Console
+from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
@@ -77,15 +77,23 @@ def _print(report: dict[str, Any]) -> None:
         figures.add_row(name, Text(value, style="bold"))
     console.print(figures)
     for title, rows in content.tables(report, _FAULTS_ON_SCREEN).items():
-        table = Table(
-            title=title, title_justify="left", title_style="bold", box=box.SIMPLE_HEAD, pad_edge=False
-        )
-        for column in rows[0]:
-            table.add_column(
-                column, justify="right" if column in content.NUMBERS else "left", overflow="fold"
-            )
-        for row in rows:
-            table.add_row(*map(Text, row.values()))
-        console.print("", table)
+        console.print(Text(f"\n{title}", style="bold"))
+        _print_rows(console, rows)
     for note in report["notes"]:
         console.print(Text(note))
+
+
+def _print_rows(console: Console, rows: list[dict[str, str]]) -> None:
+    """Each cause gets a line of its own, because a column would be too narrow for it."""
+    widths = {name: max(len(name), *(len(row[name]) for row in rows)) for name in rows[0] if name != "Cause"}
+
+    def line(row: dict[str, str]) -> str:
+        return "  ".join(
+            row[name].rjust(width) if name in content.NUMBERS else row[name].ljust(width)
+            for name, width in widths.items()
+        )
+
+    console.print(Text(line({name: name for name in widths}), style="underline"))
+    for row in rows:
+        console.print(Text(line(row)))
+        console.print(Padding(Text(row["Cause"], style="dim"), (0, 0, 0, 3), expand=False))

@@ -111,7 +111,7 @@ class _Timeline:
         steps = [step for _, step in self._points] or [0]
         self._gap = _round_step((max(steps) - min(steps)) / 5)
         self._low = min(steps) // self._gap * self._gap
-        self._high = max(-(-max(steps) // self._gap) * self._gap, self._low + self._gap)
+        self._high = max(*steps, self._low + self._gap)
 
     def _x(self, time: float) -> float:
         return round(_LEFT + (time - self._start) / self._seconds * (_RIGHT - _LEFT), 1)

@@ -37,10 +37,7 @@ def find_nonfinite(
     graph = session.graph
     run = _plain_run(session, feed_dict)
     fed = {tensor.name for tensor in _elements(graph, list(feed_dict or ()))}
-    needed = set(
-        upstream(map(op_of, _elements(graph, fetches)), lambda op: any(out.name in fed for out in op.outputs))
-    )
-    ops = [op for op in graph.get_operations() if op in needed]
+    ops = _ops_behind(graph, fetches, fed)
     effects = ops_with_effects(graph, ops)
 
     # A check that fails would take the batch with it, so the first look goes around them all.
@@ -57,6 +54,18 @@ def find_nonfinite(
                     raise
                 failed += culprits
     return found
+
+
+def _ops_behind(graph: Any, fetches: Any, fed: set[str]) -> list[Any]:
+    """In the order in which they were built, which puts each after its inputs."""
+
+    def is_fed(op: Any) -> bool:
+        return any(tensor.name in fed for tensor in op.outputs)
+
+    direct = upstream(map(op_of, _elements(graph, fetches)), is_fed)
+    # A gradient need not use the value that it derives from, yet that is where the user must look.
+    needed = set(upstream([*direct, *filter(None, map(compat_debug.forward_op, direct))], is_fed))
+    return [op for op in graph.get_operations() if op in needed]
 
 
 def _plain_run(session: Any, feed_dict: Any) -> Callable[[Any], Values]:

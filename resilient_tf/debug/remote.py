@@ -9,8 +9,9 @@ from typing import Any, Mapping
 
 from ..cluster.identity import discover
 from ..log import one_line
+from ..runtime.calls import Call
 from ..runtime.compat import tf
-from ..runtime.link import Call, Link, Severed, side_config
+from ..runtime.link import Link, Severed, side_config
 from .room import shortage
 
 _PATIENCE_SECS = 3.0

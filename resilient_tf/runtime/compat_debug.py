@@ -26,6 +26,11 @@ class WatchListener:
         raise NotImplementedError
 
 
+def forward_op(op: Any) -> Any:
+    """The op whose gradient `op` helps to compute, or None."""
+    return getattr(op, "_original_op", None)
+
+
 def without_wrappers(session: Any) -> Any:
     while isinstance(session, framework.BaseDebugWrapperSession):
         session = session.session

@@ -139,3 +139,20 @@ def test_find_nonfinite_in_a_cluster_job(make_cluster):
     report, weights, step = make_cluster(ps=2).run(look_for_a_planted_log)["worker:0"].value
     assert report.startswith("planted (Log)") and 'tf.log(w, name="planted")' in report
     assert (weights, step) == ([0, 1], 0)
+
+
+def debug_an_unchanged_script(task):
+    rtf.install()
+    from tensorflow.python import debug as tf_debug
+
+    train, root = model(task), os.path.join(task.disk, "dump")
+    with tf.train.MonitoredTrainingSession(task.master, hooks=[tf_debug.DumpingDebugHook(root)]) as session:
+        session.run(train)
+        with pytest.raises(DebugDumpError, match="path length"):
+            tf_debug.DumpingDebugWrapperSession(session, "x" * 300)
+    (run,) = os.listdir(root)
+    return [datum.node_name for datum in tf_debug.DebugDumpDir(os.path.join(root, run)).dumped_tensor_data]
+
+
+def test_install_puts_the_guards_in_place(make_cluster):
+    assert "Tanh" in make_cluster().run(debug_an_unchanged_script)["worker:0"].value

@@ -154,11 +154,26 @@ def test_a_million_events_take_little_memory(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fault", ["killed-ps", "killed-chief"])
-def test_the_report_agrees_with_a_drill(report, tmp_path, capsys, fault):
-    assert cli.main(["drill", "--no-stock", "--json", "--fault", fault, "--keep", str(tmp_path)]) == 0
+@pytest.mark.parametrize(
+    ("fault", "workers", "culprit"),
+    # With several asynchronous workers, none knows the very last step before a PS is lost.
+    [
+        ("killed-ps", 1, "/job:ps/task:0"),
+        ("reset", 2, "/job:ps/task:0"),
+        ("killed-chief", 2, "/job:worker/task:0"),
+    ],
+)
+def test_the_report_agrees_with_a_drill(report, tmp_path, capsys, fault, workers, culprit):
+    words = [
+        "drill",
+        "--no-stock",
+        "--json",
+        f"--fault={fault}",
+        f"--workers={workers}",
+        f"--keep={tmp_path}",
+    ]
+    assert cli.main(words) == 0
     drilled = json.loads(capsys.readouterr().out)["faults"][0]["resilient"]
     found = report(drilled["run"])
-    culprit = {"killed-ps": "/job:ps/task:0", "killed-chief": "/job:worker/task:0"}[fault]
     assert [each["where"] for each in found["faults"]] == [culprit]
     assert (found["steps_lost"], found["state"]) == (drilled["steps_lost"], "finished")
