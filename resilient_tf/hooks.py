@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import threading
 import time
 from typing import Any
 
@@ -20,6 +19,7 @@ from .recovery import preemption
 from .recovery.gate import Gate
 from .recovery.session import ResilientSession
 from .runtime import compat
+from .runtime.calls import spawn
 from .runtime.compat import tf
 from .runtime.model import Model
 from .storage.resolver import normalise
@@ -124,9 +124,7 @@ class StallHook(tf.train.SessionRunHook):
         log.show_by_default()
         topology = discover(master, self._options.cluster) if master else Topology()
         peers = Peers(topology, topology.addresses, master)
-        threading.Thread(
-            target=self._watch, args=(peers, coord), name="resilient_tf-stall", daemon=True
-        ).start()
+        spawn("stall", lambda: self._watch(peers, coord))
 
     def before_run(self, run_context: Any) -> None:
         self._step = log.Reminder(self._after_secs)

@@ -9,6 +9,7 @@ import time
 from typing import Any, Callable
 
 from ..log import logger
+from ..runtime.calls import spawn
 
 # A save that follows another this closely waits for it, as it would in stock.
 _BRIEF_SECS = 2.0
@@ -49,7 +50,7 @@ class Publisher:
             self._waiting.append(job)
             if self._busy_since is None:
                 self._busy_since = time.monotonic()
-                threading.Thread(target=self._work, name="resilient_tf-publisher", daemon=True).start()
+                spawn("publisher", self._work)
 
     def wait(self, timeout: float | None = None) -> bool:
         """Returns whether nothing is left to do."""

@@ -75,8 +75,9 @@ class Watchdog:
                     self._patience = min(wanted, _MOST_PATIENCE_SECS)
                 return result
             if silent and healthy_since is not None:
+                link.diagnosis = Severed("No answer", ", ".join(sorted(silent)), call.started)
                 self._peers.cut(silent)
-                raise Severed("No answer", ", ".join(sorted(silent)), call.started)
+                raise link.diagnosis
 
             probes = self._peers.probe()
             away = self._peers.away(probes)
@@ -93,8 +94,9 @@ class Watchdog:
             elif now - max(healthy_since, self._peers.last_flow) > self._patience:
                 # Doubling keeps a congested link from being cut again and again.
                 self._patience = min(2 * self._patience, _MOST_PATIENCE_SECS)
+                link.diagnosis = Severed("A connection is stuck, though every task answers", "", call.started)
                 self._peers.cut()
-                raise Severed("A connection is stuck, though every task answers", since=call.started)
+                raise link.diagnosis
             self._remind(reminder, self._peers.describe(away))
             wait = _CATCH_UP_SECS if healthy_since is not None and silent else 0.05 if away else _LATE_SECS
 

@@ -193,12 +193,13 @@ class Chief(Role):
         link = connection.link
         self._check_progress()
         self._begin_load(link, view, self.marker, fence=self.job.coupling.coupled)
+        previous_step = self.parts.loader.read_step(link) if self._unreported is None else None
         outcome = self.parts.loader.from_snapshot(link)
         if outcome is None and not self.started and self._start is not Start.ADOPT:
             outcome = self._load_as_stock_does(link)
         outcome = self._end_load(connection, outcome or self._from_checkpoint_of_this_run(link, view))
         self.parts.journal.mark_rollback(outcome.step)
-        return outcome
+        return dataclasses.replace(outcome, previous_step=previous_step)
 
     def _from_checkpoint_of_this_run(self, link: Link, view: View) -> Outcome:
         job, parts = self.job, self.parts

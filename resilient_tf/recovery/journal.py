@@ -16,7 +16,7 @@ from ..runtime.link import Severed
 from ..telemetry import open_sinks
 from .plan import Job
 
-_PROGRESS_SECS = 5.0
+_PROGRESS_SECS = 2.0
 _DONE = {
     "rejoin": "rejoined the live state",
     "regroup": "regrouped with the other workers",
@@ -36,6 +36,8 @@ class Outcome:
     source: str = ""
     continues: bool = False
     """Whether the state holds training that a script's start-up would know nothing of."""
+    previous_step: int | None = None
+    """The step that a restore went back from, if the server that counts steps survived."""
 
 
 class Journal:
@@ -66,7 +68,7 @@ class Journal:
 
     def recovered(self, fault: Severed, outcome: Outcome, step_before: int | None) -> None:
         seconds = time.monotonic() - fault.since
-        lost = 0
+        lost, step_before = 0, outcome.previous_step or step_before
         if (
             outcome.action in ("restore", "initialise")
             and step_before is not None

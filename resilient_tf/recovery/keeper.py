@@ -17,6 +17,7 @@ from ..cluster.watchdog import Watchdog
 from ..errors import InitTimeoutError, RecoveryFailedError
 from ..log import logger, one_line
 from ..policy import retry
+from ..runtime.calls import spawn
 from ..runtime.compat import tf
 from ..runtime.graphs import task_of
 from ..runtime.link import Link, Severed
@@ -91,7 +92,7 @@ class Keeper:
             raise
         self.role.started = True
         if not self.job.in_process:
-            threading.Thread(target=self._keep, name="resilient_tf-keeper", daemon=True).start()
+            spawn("keeper", self._keep)
         return self.first_outcome
 
     @property
@@ -201,9 +202,8 @@ class Keeper:
 
     def _fault_from(self, error: BaseException) -> Severed:
         fault = Severed.by(error)
-        named = _TASK_IN_ERROR.search(str(getattr(error, "message", "")))
-        if named and not fault.where:
-            fault.where = task_of(named.group(1))
+        named = map(task_of, _TASK_IN_ERROR.findall(str(getattr(error, "message", ""))))
+        fault.where = fault.where or next((task for task in named if task != self.job.task), "")
         return fault
 
     def _keep(self) -> None:
@@ -280,9 +280,7 @@ class Keeper:
         observer.waits.clear()
         observer.set_up = {}
         if not job.in_process:
-            threading.Thread(
-                target=self._watch, args=(link,), name="resilient_tf-watchdog", daemon=True
-            ).start()
+            spawn("watchdog", lambda: self._watch(link))
         self._builder, observer.setting_up = threading.get_ident(), True
         try:
             with job.plan.graph.as_default():

@@ -17,7 +17,7 @@ from ..cluster.markers import FINISHED, INTERRUPTED
 from ..log import Reminder, logger, one_line
 from ..options import Options
 from ..runtime import compat
-from ..runtime.calls import Call
+from ..runtime.calls import Call, spawn
 from ..runtime.compat import tf
 from ..runtime.link import Link, Severed, side_config
 from ..storage.redaction import redact
@@ -96,7 +96,7 @@ class Lifecycle:
             raise
         self._announce(outcome, time.monotonic() - began)
         if plan.is_chief and not job.only_restores:
-            threading.Thread(target=self._tend, name="resilient_tf-snapshots", daemon=True).start()
+            spawn("snapshots", self._tend)
 
     def finish(self, ending: str) -> None:
         """Commits what is pending and tells the cluster. The session stays usable."""

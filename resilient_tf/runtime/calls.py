@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import os
 import queue
@@ -10,6 +11,7 @@ import time
 from typing import Any, Callable
 
 _IDLE_HELPER_SECS = 5.0
+_SETTLE_SECS = 2.0
 
 
 class Call:
@@ -29,7 +31,7 @@ class Call:
         except IndexError:
             inbox: queue.SimpleQueue[Call] = queue.SimpleQueue()
             inbox.put(self)
-            threading.Thread(target=_help, args=(inbox,), name="resilient_tf-call", daemon=True).start()
+            spawn("call", lambda: _help(inbox))
         return self
 
     def abort(self, error: BaseException) -> None:
@@ -54,18 +56,44 @@ class Call:
 
 
 _idle_helpers: list[queue.SimpleQueue[Call]] = []
-os.register_at_fork(after_in_child=_idle_helpers.clear)
+_threads: set[threading.Thread] = set()
+_dismissal = Call(lambda: None)
+os.register_at_fork(after_in_child=lambda: (_idle_helpers.clear(), _threads.clear()))
+
+
+def spawn(name: str, work: Callable[[], Any]) -> None:
+    """Starts a thread that cannot keep the process alive, but is given a moment to end when that exits."""
+    _threads.difference_update([each for each in _threads.copy() if not each.is_alive()])
+    thread = threading.Thread(target=work, name=f"resilient_tf-{name}", daemon=True)
+    thread.start()
+    _threads.add(thread)
 
 
 def _help(inbox: queue.SimpleQueue[Call]) -> None:
     while True:
         try:
-            inbox.get(timeout=_IDLE_HELPER_SECS)._perform(inbox)
+            call = inbox.get(timeout=_IDLE_HELPER_SECS)
         except queue.Empty:
             # If the inbox is no longer listed, a caller has just taken it.
             with contextlib.suppress(ValueError):
                 _idle_helpers.remove(inbox)
                 return
+        else:
+            if call is _dismissal:
+                return
+            call._perform(inbox)
+            del call
+
+
+@atexit.register
+def _settle() -> None:
+    """A thread that comes out of TensorFlow while Python shuts down aborts the process."""
+    deadline = time.monotonic() + _SETTLE_SECS
+    while any(thread.is_alive() for thread in _threads.copy()) and time.monotonic() < deadline:
+        with contextlib.suppress(IndexError):
+            while True:
+                _idle_helpers.pop().put(_dismissal)
+        time.sleep(0.005)
 
 
 def in_parallel(jobs: list[Callable[[], Any]]) -> list[Any]:

@@ -46,6 +46,8 @@ class Link:
     def __init__(self, target: str, session: Any, side_config: Any, in_process: bool = False) -> None:
         self.session = session
         self.fault: Severed | None = None
+        self.diagnosis: Severed | None = None
+        """The real cause, known in advance, of the errors that cutting a connection is about to bring."""
         self.severed = threading.Event()
         self.closed = threading.Event()
         self._target = target
@@ -108,7 +110,7 @@ class Link:
         with self._lock:
             if self.fault is not None:
                 return
-            self.fault = fault
+            self.fault = fault = self.diagnosis or fault
             sessions = [self.session, *self._side_sessions.values()]
             self._side_sessions.clear()
         for call in self._calls.copy():
