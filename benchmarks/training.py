@@ -148,10 +148,14 @@ def count_steps(task: Task, job: Job) -> float:
     return rate
 
 
+def _untouched_bytes() -> int:
+    """The pages of libraries that importing TensorFlow touches, and that this forked process has not."""
+    own = {mapping.path: mapping.rss for mapping in psutil.Process().memory_maps()}
+    return sum(max(0, each.rss - own.get(each.path, 0)) for each in psutil.Process().parent().memory_maps())
+
+
 def save_or_restore(task: Task, job: Job) -> dict[str, float]:
     """Opens a session, which restores if it can. If it could not, makes a step and saves."""
-    # A forked process has not yet touched all the pages that importing TensorFlow would have.
-    untouched = max(0, psutil.Process().parent().memory_info().rss - psutil.Process().memory_info().rss)
     training = Training(task, job)
     saver = tf.train.Saver(sharded=True)
     with tf.device(task.device_setter):
@@ -173,5 +177,5 @@ def save_or_restore(task: Task, job: Job) -> dict[str, float]:
             sess.run_step_fn(save)
         seconds = time.perf_counter() - started
         value = sess.run_step_fn(look)[1]
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 + untouched
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 + _untouched_bytes()
     return {"seconds": seconds, "peak_mib": peak / 2**20, "sample": float(value)}

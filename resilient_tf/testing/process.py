@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import signal
 import time
 from pathlib import Path
@@ -13,6 +14,8 @@ from . import forkserver
 from .journal import Journal
 from .launch import Launch
 from .results import Step
+
+_PRINTED_ERROR = re.compile(r"^Traceback .*\n(?: .*\n)+(?:\w+\.)*(\w.*)", re.MULTILINE)
 
 
 class Process:
@@ -62,6 +65,9 @@ class Process:
             self.error = "The process that started this task has died."
         if not self.running:
             self._journal.close()
+            if (self.status or 0) > 0 and not self.error:
+                # `resilient-tf run`, like some scripts, prints the exception itself.
+                self.error = next(reversed(_PRINTED_ERROR.findall(self.log)), None)
         return self.steps[known:]
 
     def send(self, number: int) -> None:
