@@ -14,7 +14,7 @@ from resilient_tf.runtime.compat import tf
 from resilient_tf.testing import at_step, linux
 from resilient_tf.testing.disks import can_mount
 
-TINY_DISKS = {"bytes": "size=1m", "inodes": "size=64m,nr_inodes=40"}
+TINY_DISKS = {"bytes": "size=1m", "inodes": "size=64m,nr_inodes=64"}
 needs_mounts = pytest.mark.skipif(not can_mount(), reason="a tiny file system needs a mount namespace")
 
 
@@ -44,7 +44,8 @@ def model(task, layers=1, width=2):
 
 
 def dump_until_refused(task, guarded):
-    train = model(task, layers=20, width=128)
+    # The disk fills in the forward pass. In the gradients a folder could fail first, which stock survives.
+    train = model(task, layers=80, width=128)
     supervisor = (rtf.Supervisor if guarded else tf.train.Supervisor)()
     session = supervisor.prepare_or_wait_for_session(task.master)
     wrap = rtf.debug.DumpingDebugWrapperSession if guarded else compat_debug.StockDumpingSession
