@@ -99,9 +99,9 @@ class PreemptionHook(tf.train.SessionRunHook):
 
     def _save(self, session: Any, saver: Any) -> None:
         self._gate.close()
-        with self._gate.closed(min(self._grace_secs / 4, _STEP_PATIENCE_SECS), lambda: False):
-            with session.graph.as_default():
-                saved = saver.save(session, self._prefix, global_step=tf.train.get_global_step())
+        patience = min(self._grace_secs / 4, _STEP_PATIENCE_SECS)
+        with self._gate.closed(patience, lambda: False), session.graph.as_default():
+            saved = saver.save(session, self._prefix, global_step=tf.train.get_global_step())
         log.logger.warning("SIGTERM: saved %s.", saved)
 
 

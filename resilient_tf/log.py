@@ -10,7 +10,7 @@ logger = logging.getLogger("resilient_tf")
 
 # What TensorFlow puts around the cause in its messages.
 _FRAMING = re.compile(
-    r"Graph execution error|From /job:|Detected at node|Node: |File \"|=====|Aggregated|\d+ root error"
+    r"Graph execution error|.*From /job:\S+$|Detected at node|Node: |File \"|=====|Aggregated|\d+ root error"
 )
 
 
@@ -35,13 +35,9 @@ def show_by_default() -> None:
 def one_line(error: BaseException, limit: int = 300) -> str:
     """The error's class and the line of its text that names the cause."""
     lines = [line.strip() for line in str(getattr(error, "message", error)).splitlines() if line.strip()]
-    telling = [line for line in lines if not _FRAMING.match(line)]
-    if lines and lines[0].startswith("Graph execution error"):
-        # The stack of the op's definition comes first, with a line of source under each frame.
-        after_stack = [index for index, line in enumerate(lines) if line.startswith("Node: ")]
-        telling = [
-            line for line in lines[after_stack[-1] if after_stack else 0 :] if not _FRAMING.match(line)
-        ]
+    # The stack that defined a failing op comes before its name.
+    start = max((index for index, line in enumerate(lines) if line.startswith("Node: ")), default=0)
+    telling = [line for line in lines[start:] if not _FRAMING.match(line)]
     text = "".join(char if char.isprintable() else " " for char in (telling or [""])[0][:limit])
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
 

@@ -125,8 +125,8 @@ def retry(
     def give_up(state: Any) -> None:
         error = state.outcome.exception()
         raise RecoveryFailedError(
-            f"Gave up on {what} after {state.attempt_number} tries and {policy.give_up_after_secs:g} s with no "
-            f"progress. The last error was {one_line(error)}. Mend that cause and start again, or raise "
+            f"Gave up on {what} after {state.attempt_number} tries and {policy.give_up_after_secs:g} s with "
+            f"no progress. The last error was {one_line(error)}. Mend that cause and start again, or raise "
             "give_up_after_secs (RESILIENT_TF_GIVE_UP_AFTER_SECS)."
         ) from error
 

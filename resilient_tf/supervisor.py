@@ -9,7 +9,7 @@ from typing import Any, Callable
 from . import environment
 from .log import logger
 from .options import Options, options_from
-from .recovery.lifecycle import ending_for, open_directory
+from .recovery.lifecycle import open_directory
 from .recovery.plan import Plan, Schedule, why_unsupported
 from .recovery.session import ResilientSession
 from .runtime import compat
@@ -108,7 +108,7 @@ class Supervisor(compat.StockSupervisor):
             raise
         finally:
             if self._session is not None:
-                self._session.lifecycle.finish(ending_for(error))
+                self._session.lifecycle.finish(error)
 
     def _create_session(self, master: Any, settings: dict[str, Any]) -> ResilientSession | None:
         manager, self._session = self.session_manager, None

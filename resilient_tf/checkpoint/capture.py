@@ -137,6 +137,6 @@ class Capture:
         self._fetched_bytes += nbytes
         elapsed = time.monotonic() - self._started
         moves_bulk = nbytes >= _SLOW_BYTES_PER_SEC // 2
-        if self._optional and moves_bulk and elapsed > _SLOW_AFTER_SECS:
-            if self._fetched_bytes / elapsed < _SLOW_BYTES_PER_SEC:
-                raise SlowLinkError(f"{self._fetched_bytes / elapsed / 1024:.0f} KiB/s")
+        rate = self._fetched_bytes / max(elapsed, 1e-6)
+        if self._optional and moves_bulk and elapsed > _SLOW_AFTER_SECS and rate < _SLOW_BYTES_PER_SEC:
+            raise SlowLinkError(f"{rate / 1024:.0f} KiB/s")

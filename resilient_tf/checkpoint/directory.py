@@ -65,6 +65,8 @@ class RunDirectory:
         self._place = place = Place(path, options, latest_filename)
         self.url = place.url
         """The record: a URL or an absolute path."""
+        self.shown_url = redact(place.url)
+        """The same without any password, for messages."""
         self.local_path = place.local_path
         """The working copy. For a plain directory it is the record itself."""
         self._claim = Claim(place.state_file, place.origin)
@@ -229,7 +231,7 @@ class RunDirectory:
             try:
                 Deadline(_LAST_SYNC_SECS).run(self.sync)
             except TimeoutError:
-                logger.warning("Some files in %s have not reached %s.", self.local_path, redact(self.url))
+                logger.warning("Some files in %s have not reached %s.", self.local_path, self.shown_url)
 
     def _binding_working_copy(self, store: PatientStore) -> ContextManager[None]:
         place = self._place
@@ -296,9 +298,7 @@ class RunDirectory:
         try:
             prefix = self._place.working_copy().install(name, files, state, is_newest)
         except (CheckpointDirUnreachableError, OSError) as error:
-            logger.warning(
-                "%s is safe in %s, but not in the working copy (%s).", name, redact(self.url), error
-            )
+            logger.warning("%s is safe in %s, but not in the working copy (%s).", name, self.shown_url, error)
         if is_newest:
             self._newest_prefix = prefix
         return prefix
@@ -313,7 +313,7 @@ class RunDirectory:
         # Chosen before the wait for the lock, so that `close` cancels a commit that is queued too.
         store = self._place.store(self._cancelled) if patient else self._hasty_store()
         if not self._lock.acquire(timeout=-1 if patient else _PROBE_SECS):
-            raise CheckpointDirUnreachableError(f"A commit to {redact(self.url)} is still under way.")
+            raise CheckpointDirUnreachableError(f"A commit to {self.shown_url} is still under way.")
         try:
             if not self._is_writer:
                 self.open_for_writing()
@@ -327,7 +327,7 @@ class RunDirectory:
             yield
         except OSError as error:
             raise CheckpointDirUnreachableError(
-                f"Cannot use {self.local_path} as the working copy of {redact(self.url)} "
+                f"Cannot use {self.local_path} as the working copy of {self.shown_url} "
                 f"({one_line(error)}). Give a directory that this task can write."
             ) from error
 

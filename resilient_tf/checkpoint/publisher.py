@@ -15,7 +15,7 @@ from ..runtime.calls import spawn
 _BRIEF_SECS = 2.0
 
 
-class Job:
+class Errand:
     def __init__(
         self, name: str, work: Callable[[], Any], optional: bool, clean_up: Callable[[], None]
     ) -> None:
@@ -30,10 +30,10 @@ class Job:
 class Publisher:
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._waiting: collections.deque[Job] = collections.deque()
+        self._waiting: collections.deque[Errand] = collections.deque()
         self._busy_since: float | None = None
 
-    def submit(self, job: Job) -> None:
+    def submit(self, errand: Errand) -> None:
         """Never holds up training for a slow store: a scheduled save that is still waiting is dropped."""
         with self._changed:
             while self._waiting and self._busy_since is not None:
@@ -43,11 +43,11 @@ class Publisher:
                 self._changed.wait(remaining)
             for stale in [each for each in self._waiting if each.optional]:
                 logger.warning(
-                    "Skipping %s for %s: the save before it is still going on.", stale.name, job.name
+                    "Skipping %s for %s: the save before it is still going on.", stale.name, errand.name
                 )
                 self._waiting.remove(stale)
                 stale.clean_up()
-            self._waiting.append(job)
+            self._waiting.append(errand)
             if self._busy_since is None:
                 self._busy_since = time.monotonic()
                 spawn("publisher", self._work)
@@ -64,13 +64,13 @@ class Publisher:
                 self._changed.notify_all()
                 if not self._waiting:
                     return
-                job = self._waiting.popleft()
+                errand = self._waiting.popleft()
             try:
                 try:
-                    result = job.work()
+                    result = errand.work()
                 finally:
-                    job.clean_up()
+                    errand.clean_up()
             except BaseException as error:
-                job.outcome.set_exception(error)
+                errand.outcome.set_exception(error)
             else:
-                job.outcome.set_result(result)
+                errand.outcome.set_result(result)

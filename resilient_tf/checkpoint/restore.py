@@ -28,8 +28,8 @@ def check_fit(parts: Iterable[Assignment], reader: Reader) -> None:
             raise tf.errors.NotFoundError(
                 None,
                 None,
-                f"Key {entry.key} not found in checkpoint {reader.prefix}. The graph has changed since it was "
-                "written: restore with a Saver of the old variables, or train in another directory.",
+                f"Key {entry.key} not found in checkpoint {reader.prefix}. The graph has changed since it "
+                "was written: restore with a Saver of the old variables, or train in another directory.",
             )
         shape = entry.full_shape or (entry.variable.shape if entry.variable else None)
         dtype = entry.tensor.dtype.base_dtype
@@ -37,9 +37,9 @@ def check_fit(parts: Iterable[Assignment], reader: Reader) -> None:
             raise tf.errors.InvalidArgumentError(
                 None,
                 None,
-                f"{entry.key} is {stored.dtype.name} {list(stored.shape)} in checkpoint {reader.prefix}, but "
-                f"{dtype.name} {list(stored.shape if shape is None else shape)} in the graph. Restore into the "
-                "graph that wrote it, or train in another directory.",
+                f"{entry.key} is {stored.dtype.name} {list(stored.shape)} in checkpoint {reader.prefix}, "
+                f"but {dtype.name} {list(stored.shape if shape is None else shape)} in the graph. Restore "
+                "into the graph that wrote it, or train in another directory.",
             )
 
 

@@ -97,7 +97,11 @@ class Slicer:
     def read(self, link: Link, variable: Variable, shape: tuple[int, ...]) -> Iterator[Any]:
         ops = self._ops_for(variable)
         most_bytes = SLICE_BYTES // _FIRST_SLICE_DIVISOR
-        for start, size in boxes(shape, lambda: max(1, most_bytes // variable.dtype.size)):
+
+        def most_values() -> int:
+            return max(1, most_bytes // int(variable.dtype.size))
+
+        for start, size in boxes(shape, most_values):
             began = time.monotonic()
             fetch = ops.read_rows if size[1:] == shape[1:] else ops.read
             values = link.run_side(self._graph, fetch, {ops.start: start, ops.size: size})

@@ -16,6 +16,7 @@ from ..errors import InitTimeoutError, RecoveryFailedError
 from ..log import logger
 from ..options import Options
 from ..recovery import preemption
+from ..recovery.process import process
 from ..storage.resolver import resolve
 
 GAVE_UP = 138
@@ -44,6 +45,7 @@ def main(args: argparse.Namespace) -> int:
         args.refuse(str(error))
     if protected:
         patching.install()
+        process.is_under_run = True
         # As PID 1, a process without a handler would ignore SIGTERM.
         preemption.listen(for_good=True)
     try:
@@ -83,19 +85,13 @@ def _is_installed(name: str) -> bool:
 
 
 def _wind_up(error: BaseException | None, protected: bool) -> None:
-    lifecycle: Any = sys.modules.get("resilient_tf.recovery.lifecycle")
-    if lifecycle is not None:
-        lifecycle.exit_error = error
-    if any(
-        not thread.daemon and thread is not threading.current_thread() for thread in threading.enumerate()
-    ):
-        if lifecycle is not None and lifecycle.opened == 0 and error is None:
-            protected = False  # The script's threads may yet open one.
-    elif lifecycle is not None:
-        # Here, not at exit, where uploads no longer work.
-        lifecycle.at_exit()
+    process.error = error
+    if any(not each.daemon and each is not threading.current_thread() for each in threading.enumerate()):
+        return  # The script goes on in its threads.
+    # Here, not at exit, where uploads no longer work.
+    process.end()
     ended_well = error is None or (isinstance(error, SystemExit) and not error.code)
-    if protected and ended_well and not (lifecycle and lifecycle.opened):
+    if protected and ended_well and not process.sessions_opened:
         _explain_lack_of_protection()
 
 

@@ -29,6 +29,11 @@ class View:
     step: int | None = None
     mail: Mapping[int, bytes] = dataclasses.field(default_factory=dict)
 
+    @property
+    def empty(self) -> list[str]:
+        """The servers that hold no marker."""
+        return [host for host, marker in self.markers.items() if marker is None]
+
 
 def _key(text: str) -> int:
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "big", signed=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import queue
 import time
 from typing import Any
@@ -14,7 +15,9 @@ from ..runtime.graphs import job_of
 from ..runtime.link import Link, Severed, side_config
 from .board import Board, View
 from .identity import from_server
+from .markers import Marker
 from .peers import Peers
+from .placement import Placement
 
 _POLL_SECS = 0.5
 _LOOK_SECS = 5.0
@@ -63,6 +66,25 @@ def join_until_finished(server: Any) -> None:
     finally:
         here.close()
         there.close()
+
+
+def announce_exit(master: str, placement: Placement, peers: Peers, ours: Marker) -> None:
+    """For the chief, as its process ends cleanly. It does nothing if another session has begun since."""
+    hosts = [host for host in placement.hosts if host not in ("", ours.chief)]
+    if not hosts or not all(each.present for each in peers.probe().values()):
+        return
+    board, link = Board(hosts), Link(master, None, side_config(list(placement.filters)))
+
+    def announce() -> None:
+        if set(board.look(link, slots=False).markers.values()) == {ours}:
+            board.write_marker(link, dataclasses.replace(ours, chief_exited=True))
+
+    # Some versions of Python start no thread at exit.
+    with contextlib.suppress(queue.Empty, tf.errors.OpError, RuntimeError):
+        try:
+            Call(announce).start().result(_LOOK_SECS)
+        finally:
+            link.sever(Severed("The process is ending"))
 
 
 class _Reader:

@@ -110,6 +110,6 @@ class Watchdog:
 
     def _gave_up(self, error_class: type[ResilientError], away: str, waited: float) -> ResilientError:
         return error_class(
-            f"{self._task} on {socket.gethostname()} waited {waited:.0f} s for {away}. Start that task or mend "
-            "the network, or raise give_up_after_secs (RESILIENT_TF_GIVE_UP_AFTER_SECS)."
+            f"{self._task} on {socket.gethostname()} waited {waited:.0f} s for {away}. Start that task or "
+            "mend the network, or raise give_up_after_secs (RESILIENT_TF_GIVE_UP_AFTER_SECS)."
         )

@@ -78,8 +78,7 @@ class Chief(Role):
         if repair is Repair.YIELD:
             raise self._replaced(view)
         if not protocol.is_current(view.markers, marker):
-            lost = [host for host, each in view.markers.items() if each is None]
-            raise Severed("A parameter server lost its state", ", ".join(lost))
+            raise Severed("A parameter server lost its state", ", ".join(view.empty))
         self._slots.update(view.slots)
         self._note_workers(view.slots)
         if view.mail:
@@ -113,7 +112,7 @@ class Chief(Role):
         stamp = record.stamp
         names = (stamp.run_name,) if stamp else ()
         intent = protocol.Intent(
-            directory.url if directory else "", job.signature, job.options.run, names, record.edited
+            directory.shown_url if directory else "", job.signature, job.options.run, names, record.edited
         )
         # Our own half-written markers must not turn a restart into a resumption.
         if self._start not in (Start.RESTART, Start.AFRESH):
@@ -193,13 +192,14 @@ class Chief(Role):
         link = connection.link
         self._check_progress()
         self._begin_load(link, view, self.marker, fence=self.job.coupling.coupled)
+        lost = ", ".join(view.empty) or (self._unreported.lost_servers if self._unreported else "")
         previous_step = self.parts.loader.read_step(link) if self._unreported is None else None
         outcome = self.parts.loader.from_snapshot(link)
         if outcome is None and not self.started and self._start is not Start.ADOPT:
             outcome = self._load_as_stock_does(link)
         outcome = self._end_load(connection, outcome or self._from_checkpoint_of_this_run(link, view))
         self.parts.journal.mark_rollback(outcome.step)
-        return dataclasses.replace(outcome, previous_step=previous_step)
+        return dataclasses.replace(outcome, previous_step=previous_step, lost_servers=lost)
 
     def _from_checkpoint_of_this_run(self, link: Link, view: View) -> Outcome:
         job, parts = self.job, self.parts
@@ -208,13 +208,11 @@ class Chief(Role):
         ours = job.plan.resumes or (stamp is not None and stamp.run_id == parts.snapshots.run_id)
         outcome = parts.loader.from_checkpoint(link) if ours else None
         if outcome is None:
-            lost = ", ".join(
-                job.topology.describe(host) for host, each in view.markers.items() if each is None
-            )
+            lost = ", ".join(map(job.topology.describe, view.empty))
             raise RecoveryFailedError(
                 f"{lost or 'A parameter server'} lost its state, and {job.where} has no snapshot in "
-                f"{parts.snapshots.spool.path} and no checkpoint to restore. To train from the beginning, restart "
-                "all parameter servers or set RESILIENT_TF_RUN to a new name."
+                f"{parts.snapshots.spool.path} and no checkpoint to restore. To train from the beginning, "
+                "restart all parameter servers or set RESILIENT_TF_RUN to a new name."
             )
         return outcome
 
@@ -279,8 +277,9 @@ class Chief(Role):
             and self.parts.observer.advances
         ):
             raise RecoveryFailedError(
-                f"{self.job.where} has not got past step {self._high_water[0]} for {now - self._high_water[1]:.0f} s, "
-                "because a parameter server is lost each time. See that server's log for why it ends."
+                f"{self.job.where} has not got past step {self._high_water[0]} for "
+                f"{now - self._high_water[1]:.0f} s, because a parameter server is lost each time. See that "
+                "server's log for why it ends."
             )
 
     def _holds_nan(self, link: Link) -> bool:

@@ -41,11 +41,16 @@ class Guard:
         kept = {op.inputs[1]: variable for op, variable in resets.items() if op in needed}
         asked = [graph.as_graph_element(each) for each in tf.nest.flatten(fetches)]
         tensors = [each for each in asked if not isinstance(each, tf.Operation)]
-        assigned = {each.name: forbidden.get(each.op) for each in tensors if each.op in forbidden}
+        model = self._job.model
+        assigned = {
+            each.name: forbidden.get(each.op) or model.variable_behind(each)
+            for each in tensors
+            if each.op in forbidden or each.op in impossible
+        }
         values = self._job.inspector.values(link, filter(None, [*kept.values(), *assigned.values()]))
 
         feeds = {**(feed_dict or {}), **{tensor: values[variable] for tensor, variable in kept.items()}}
-        safe = {each.name: each for each in tensors if each.op not in forbidden and each.op not in impossible}
+        safe = {each.name: each for each in tensors if each.name not in assigned}
         results, _ = link.run([safe, parts], feeds, *rest)
         results.update({name: values[variable] for name, variable in assigned.items() if variable})
         return tf.nest.pack_sequence_as(fetches, [results.get(each.name) for each in asked])

@@ -36,6 +36,7 @@ class Outcome:
     source: str = ""
     continues: bool = False
     """Whether the state holds training that a script's start-up would know nothing of."""
+    lost_servers: str = ""
     previous_step: int | None = None
     """The step that a restore went back from, if the server that counts steps survived."""
 
@@ -68,6 +69,7 @@ class Journal:
 
     def recovered(self, fault: Severed, outcome: Outcome, step_before: int | None) -> None:
         seconds = time.monotonic() - fault.since
+        fault.where = outcome.lost_servers or fault.where
         lost, step_before = 0, outcome.previous_step or step_before
         if (
             outcome.action in ("restore", "initialise")

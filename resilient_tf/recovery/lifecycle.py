@@ -2,45 +2,33 @@
 
 from __future__ import annotations
 
-import atexit
-import contextlib
-import dataclasses
+import functools
 import queue
-import sys
 import threading
 import time
-from typing import Any
+from typing import Any, Callable, cast
 
 from .. import events, log
 from ..checkpoint.directory import RunDirectory
 from ..cluster.markers import FINISHED, INTERRUPTED
+from ..cluster.ps_exit import announce_exit
 from ..log import Reminder, logger, one_line
 from ..options import Options
-from ..runtime import compat
 from ..runtime.calls import Call, spawn
 from ..runtime.compat import tf
-from ..runtime.link import Link, Severed, side_config
-from ..storage.redaction import redact
 from . import preemption
 from .chief import Chief
+from .classify import Meaning, classify
 from .journal import Outcome
 from .keeper import Keeper
-from .plan import Schedule
-from .saves import Save
+from .last_save import LastSave
+from .process import Task, process
 from .worker import Worker
 
 FAILED, PREEMPTED = "failed", "preempted"
 _TICK_SECS = 0.05
 _GOODBYE_SECS = 5.0
 _FLUSH_SECS = 30.0
-
-opened = 0
-"""How many protected sessions this process has opened."""
-exit_error: BaseException | None = None
-"""What ended the script, where `resilient-tf run` saw it."""
-_closed_directories: dict[str, RunDirectory] = {}
-_open: dict[Lifecycle, None] = {}
-_last_finished_chief: list[Chief] = []
 
 
 def open_directory(path: Any, options: Options, is_chief: bool) -> RunDirectory | None:
@@ -53,7 +41,7 @@ def open_directory(path: Any, options: Options, is_chief: bool) -> RunDirectory 
         copy = (
             "" if directory.local_path == directory.url else f" The working copy is {directory.local_path}."
         )
-        logger.info("Checkpoints are kept in %s.%s", redact(directory.url), copy)
+        logger.info("Checkpoints are kept in %s.%s", directory.shown_url, copy)
     return directory
 
 
@@ -72,82 +60,79 @@ def ending_for(error: BaseException | None) -> str:
 
 class Lifecycle:
     def __init__(self, keeper: Keeper) -> None:
+        self.other_directories: dict[Any, RunDirectory] = {}
+        """Those that the script saves to, besides the session's own."""
         self._keeper, self._parts, self._job = keeper, keeper.parts, keeper.job
+        self._owns_run = self._job.plan.is_chief and not self._job.only_restores
+        self._last_save = LastSave(keeper)
         self._ending: str | None = None
         self._stopped = threading.Event()
-        self.other_directories: dict[Any, RunDirectory] = {}
+        self._closed = False
 
     def start(self) -> None:
-        global opened
         job, plan, began = self._job, self._job.plan, time.monotonic()
-        opened += 1
-        _open[self] = None
-        _last_finished_chief.clear()
-        atexit.unregister(at_exit)
-        atexit.register(at_exit)
-        preemption.register(self, self._save_for_sigterm, job.options.preemption_grace_secs)
+        process.sessions_opened += 1
+        process.at_end(self, self.close)
+        preemption.register(self, self._on_sigterm, job.options.preemption_grace_secs)
         try:
             outcome = self._keeper.start()
             if plan.is_chief and plan.directory is not None and plan.schedule is not None:
                 self._parts.saves.goes_through_servers(plan.schedule.saver, plan.directory)
         except BaseException:
             self._ending = FAILED
-            self.close()
+            self.close(None)
             raise
         self._announce(outcome, time.monotonic() - began)
-        if plan.is_chief and not job.only_restores:
+        if self._owns_run:
             spawn("snapshots", self._tend)
 
-    def finish(self, ending: str) -> None:
+    def finish(self, error: BaseException | None) -> None:
         """Commits what is pending and tells the cluster. The session stays usable."""
         if self._ending is not None:
             return
-        self._ending = ending
+        self._ending = ending = ending_for(error)
         self._stopped.set()
         if ending == PREEMPTED:
             return
         try:
-            self.flush(patient=ending == FINISHED)
+            self.flush({FINISHED: float("inf"), INTERRUPTED: _GOODBYE_SECS}.get(ending, _FLUSH_SECS))
+            if ending == FINISHED and ending_for(self._keeper.failure) == FAILED:
+                raise cast(BaseException, self._keeper.failure)
             if ending == FINISHED and self._parts.saves.last_failure is not None:
-                self._save_now()
-            failure = self._keeper.failure
-            if ending == FINISHED and failure is not None and ending_for(failure) != FINISHED:
-                raise failure
-        except BaseException as error:
-            self._ending = ending_for(error)
+                self._last_save.now()
+        except BaseException as raised:
+            self._ending, error = ending_for(raised), raised
             raise
         finally:
-            self._say_goodbye(self._ending)
+            self._tell_cluster(self._ending)
+            if self._owns_run:
+                self._record_end(self._ending, error)
 
-    def flush(self, patient: bool = True) -> None:
+    def flush(self, limit_secs: float = float("inf")) -> None:
         reminder = Reminder()
-        limit = _GOODBYE_SECS if self._ending == INTERRUPTED else _FLUSH_SECS
-        while not self._parts.saves.wait(0.5) and (patient or reminder.waited < limit):
+        while not self._parts.saves.wait(0.5) and reminder.waited < limit_secs:
             reminder.remind("the last checkpoint to be committed")
 
-    def close(self, ending: str = FAILED) -> None:
+    def close(self, error: BaseException | None) -> None:
         try:
-            self.finish(ending)
+            self.finish(error)
         finally:
-            if self in _open and not preemption.received():
-                del _open[self]
+            if not self._closed and not preemption.received():
+                self._closed = True
                 self._stopped.set()
+                process.cancel(self)
                 preemption.unregister(self)
                 self._keeper.close()
                 self._close_directories()
-                if self._job.plan.is_chief and (
-                    self._ending == FINISHED or not self._parts.snapshots.enabled
-                ):
-                    self._parts.snapshots.discard()
+                if self._owns_run:
+                    self._parts.snapshots.discard(run_is_over=self._ending == FINISHED)
 
     def _announce(self, outcome: Outcome, seconds: float) -> None:
         role, step = self._keeper.role, "" if outcome.step is None else f" at step {outcome.step}"
         afresh = "To start afresh instead, set RESILIENT_TF_RUN to a new name."
         if outcome.action == "adopt":
-            logger.warning(
-                "Adopted the live state of the parameter servers%s, 0 steps lost. %s", step, afresh
-            )
-        elif outcome.action == "restore" and not self._job.only_restores:
+            logger.warning("Adopted the live state of the parameter servers%s. %s", step, afresh)
+        elif outcome.action == "restore" and self._owns_run:
             logger.info("Resuming from %s%s. %s", outcome.source, step, afresh)
         cause = "The worker was restarted" if isinstance(role, Worker) and role.is_restart else ""
         self._parts.journal.emit(
@@ -165,78 +150,54 @@ class Lifecycle:
             try:
                 if snapshots.is_due(observer.writes):
                     snapshots.take(connection, observer.writes)
-            except (Severed, tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.CancelledError):
-                pass  # The watchdog or the next step meets the same fault.
             except Exception as error:
-                if not reported and connection.link.fault is None:
+                # The watchdog or the next step meets the same fault.
+                if not reported and classify(error, self._job.options.retry) is Meaning.BUG:
                     reported = True
                     logger.warning("A snapshot failed (%s). Training goes on.", one_line(error))
 
-    def _usual_save(self, step: int | None) -> Save:
-        plan = self._job.plan
-        schedule = plan.schedule or Schedule(plan.saver)
-        assert plan.directory is not None
-        meta_graph = self._parts.saves.meta_graph(schedule.saver) if schedule.writes_meta_graph else None
-        name = compat.checkpoint_name(schedule.saver, schedule.basename, step)
-        return Save(schedule.saver, plan.directory, name, meta_graph)
-
-    def _save_now(self) -> None:
-        step = self._keeper.call(lambda connection: self._parts.loader.read_step(connection.link))
-        self._parts.saves.save(self._usual_save(step))
-
-    def _save_for_sigterm(self) -> None:
-        keeper, job, parts = self._keeper, self._job, self._parts
-        connection, grace_secs = keeper.ready, job.options.preemption_grace_secs
+    def _on_sigterm(self) -> None:
         self._stopped.set()
-        if not job.plan.is_chief or job.only_restores or self._ending == FINISHED:
+        if self._owns_run and self._ending != FINISHED:
+            grace_secs = self._job.options.preemption_grace_secs
+            logger.warning("SIGTERM: saving within %g s, then exiting.", grace_secs)
+            self._last_save.within(grace_secs)
+            self._parts.journal.emit(events.END, step=self._parts.observer.step, action=PREEMPTED)
+            self._close_directories()
+        elif self._owns_run:
+            self.flush()
+
+    def _tell_cluster(self, ending: str) -> None:
+        keeper, role = self._keeper, self._keeper.role
+        if not role.started or keeper.failure is not None or self._job.in_process:
             return
-        logger.warning("SIGTERM: saving within %g s, then exiting.", grace_secs)
-        saves = job.plan.directory is not None and parts.snapshots.saver is not None
-        captured = None
-        if connection is not None and keeper.role.started:
-            # It stays closed: a step after the capture would be lost.
-            connection.gate.close()
+        leave = Call(lambda: keeper.call(lambda connection: role.leave(connection.link, ending))).start()
+        try:
+            leave.result(_GOODBYE_SECS if ending == FINISHED else _GOODBYE_SECS / 5)
+        except Exception as error:
+            if ending == FINISHED:
+                reason = "it did not answer" if isinstance(error, queue.Empty) else one_line(error)
+                logger.warning("The cluster was not told that %s has finished (%s).", self._job.task, reason)
+        if isinstance(role, Chief) and role.marker is not None and role.marker.state == FINISHED:
+            job = self._job
+            announce = functools.partial(
+                announce_exit, job.plan.master, job.placement, job.peers, role.marker
+            )
+            process.at_end(job.plan.master, _if_clean(announce))
 
-            def capture() -> Any:
-                patience = min(grace_secs / 4, 0.1 if job.coupling.coupled else 5.0)
-                with connection.gate.closed(patience, connection.link.severed.is_set):
-                    if not saves:
-                        return parts.snapshots.take(connection, patience_secs=0)
-                    step = parts.loader.read_step(connection.link)
-                    return parts.saves.prepare(self._usual_save(step), connection)
-
-            try:
-                captured = Call(capture).start().result(min(0.6 * grace_secs, threading.TIMEOUT_MAX))
-            except (queue.Empty, Severed, OSError, tf.errors.OpError) as error:
-                logger.warning("The servers' state could not be captured (%s).", one_line(error))
-        if captured is not None:
-            captured()
-        elif saves and parts.snapshots.run_id:
-            parts.saves.publish_newest_snapshot(self._usual_save)
-            parts.saves.wait()
-        parts.journal.emit(events.END, step=parts.observer.step, action=PREEMPTED)
-        self._close_directories()
-
-    def _say_goodbye(self, ending: str) -> None:
-        keeper, plan = self._keeper, self._job.plan
-        if keeper.role.started and keeper.failure is None and not self._job.in_process:
-            leave = Call(lambda: keeper.call(lambda connection: keeper.role.leave(connection.link, ending)))
-            try:
-                leave.start().result(_GOODBYE_SECS if ending == FINISHED else _GOODBYE_SECS / 5)
-            except Exception as error:
-                if ending == FINISHED:
-                    logger.warning(
-                        "The cluster was not told that %s has finished (%s).", self._job.task, one_line(error)
-                    )
-        if plan.is_chief and not self._job.only_restores:
-            self._parts.journal.emit(events.END, step=self._parts.observer.step, action=ending)
-            if plan.directory is not None:
-                self._flush_summaries()
-                plan.directory.sync()
-                if ending == FINISHED and (plan.schedule is not None or self._parts.saves.committed_serial):
-                    plan.directory.mark_finished()
-        if isinstance(keeper.role, Chief) and ending == FINISHED:
-            _last_finished_chief[:] = [keeper.role]
+    def _record_end(self, ending: str, error: BaseException | None) -> None:
+        plan, cause = self._job.plan, one_line(error) if error and ending == FAILED else ""
+        self._parts.journal.emit(events.END, step=self._parts.observer.step, action=ending, cause=cause)
+        if plan.directory is None:
+            return
+        self._flush_summaries()
+        plan.directory.sync()
+        if ending == FINISHED and (plan.schedule is not None or self._parts.saves.committed_serial):
+            if process.is_under_run:
+                # The script may open another session, and its evaluators should wait for that.
+                process.at_end(("finished", plan.directory.url), _if_clean(plan.directory.mark_finished))
+            else:
+                plan.directory.mark_finished()
 
     def _flush_summaries(self) -> None:
         writer = self._job.plan.summary_writer()
@@ -245,44 +206,15 @@ class Lifecycle:
 
     def _close_directories(self) -> None:
         self._flush_summaries()
-        for directory in (self._job.plan.directory, *self.other_directories.values()):
-            if directory is not None:
-                directory.close()
-                _closed_directories[directory.url] = directory
+        for directory in filter(None, (self._job.plan.directory, *self.other_directories.values())):
+            directory.close()
+            # Scripts export into their directory after the session, and closing again sends that too.
+            process.at_end(("sync", directory.url), _always(directory.close))
 
 
-def at_exit() -> None:
-    """Closes what the script left open, and lets the servers know if the chief's process ends cleanly."""
-    if preemption.received():
-        return
-    ending = ending_for(exit_error or getattr(sys, "last_value", None))
-    for lifecycle in list(_open):
-        try:
-            lifecycle.close(ending)
-        except Exception as failure:
-            logger.error("%s", failure)
-    # Scripts export into their directory after the session.
-    while _closed_directories:
-        _closed_directories.popitem()[1].close()
-    while _last_finished_chief:
-        chief = _last_finished_chief.pop()
-        if ending == FINISHED and chief.marker is not None and chief.marker.state == FINISHED:
-            _announce_exit(chief)
+def _always(work: Callable[[], None]) -> Task:
+    return lambda _: work()
 
 
-def _announce_exit(chief: Chief) -> None:
-    job, ours = chief.job, chief.marker
-    assert ours is not None
-    hosts = [host for host in job.placement.hosts if host != job.topology.task]
-    if not hosts or not all(each.present for each in job.peers.probe().values()):
-        return
-    link = Link(job.plan.master, None, side_config(list(job.placement.filters)))
-
-    def announce() -> None:
-        if set(job.board.look(link, slots=False).markers.values()) == {ours}:
-            job.board.write_marker(link, dataclasses.replace(ours, chief_exited=True))
-
-    with contextlib.suppress(queue.Empty, tf.errors.OpError, RuntimeError):
-        Call(announce).start().result(_GOODBYE_SECS)
-        link.sever(Severed("The process is ending"))
-        link.closed.wait(1.0)
+def _if_clean(work: Callable[[], None]) -> Task:
+    return lambda error: work() if ending_for(error) == FINISHED else None

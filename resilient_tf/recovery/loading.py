@@ -71,7 +71,7 @@ class Loader:
             and not directory.record().has_checkpoints
             and reminder.waited < self._plan.max_wait_secs
         ):
-            reminder.remind(f"a checkpoint in {directory.url}")
+            reminder.remind(f"a checkpoint in {directory.shown_url}")
             link.pause(1.0)
 
     def initialise(self, link: Link) -> Outcome:
@@ -97,10 +97,9 @@ class Loader:
 
     def resume_inputs(self, link: Link) -> None:
         """Restores saved iterators and private tables, which a new session has lost."""
-        saver = self._plan.saver
-        if saver is not None and self._plan.graph.get_collection(tf.GraphKeys.SAVEABLE_OBJECTS):
-            if any(part.private for part in self.parts(saver)):
-                self._load_some(link, lambda part: part.private)
+        has_saveables = self._plan.graph.get_collection(tf.GraphKeys.SAVEABLE_OBJECTS)
+        if has_saveables and any(part.private for part in self.parts(self._plan.saver)):
+            self._load_some(link, lambda part: part.private)
 
     def read_step(self, link: Link) -> int | None:
         tensor = self._job.model.step_tensor

@@ -133,14 +133,15 @@ def listen(for_good: bool = False) -> bool:
     """Starts to handle SIGTERM. Only the main thread can; returns whether it is handled."""
     global _listener, _for_good
     _for_good = _for_good or for_good
-    if _on_main_thread() and signal.getsignal(signal.SIGTERM) != signal.SIG_IGN:
-        if _listener is None or not (_listener.is_installed or _listener.received.is_set()):
-            savers = _listener.savers if _listener else {}
-            if _listener is not None:
-                _listener.remove()
-            _listener = _Listener()
-            _listener.savers = savers
-    return _listener is not None
+    if not _on_main_thread() or signal.getsignal(signal.SIGTERM) == signal.SIG_IGN:
+        return _listener is not None
+    if _listener is None or not (_listener.is_installed or received()):
+        # A handler that the script has set since goes behind ours.
+        savers = _listener.savers if _listener else {}
+        _forget()
+        _listener = _Listener()
+        _listener.savers = savers
+    return True
 
 
 def register(owner: object, save: Callable[[], None], grace_secs: float) -> None:
@@ -171,5 +172,24 @@ def _forget() -> None:
         _listener = None
 
 
-# A forked child has no session of its own, so it dies at once.
-os.register_at_fork(after_in_child=_forget)
+_masks_before_fork: dict[int, Any] = {}
+
+
+def _before_fork() -> None:
+    """Until the child has dropped our handler, a SIGTERM meant for it would wake this process."""
+    if _listener is not None:
+        _masks_before_fork[threading.get_ident()] = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+
+
+def _after_fork() -> None:
+    if threading.get_ident() in _masks_before_fork:
+        signal.pthread_sigmask(signal.SIG_SETMASK, _masks_before_fork.pop(threading.get_ident()))
+
+
+def _in_child() -> None:
+    """It has no session of its own, so it dies at once."""
+    _forget()
+    _after_fork()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)

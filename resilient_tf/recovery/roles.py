@@ -138,6 +138,7 @@ class Restorer(Role):
             active.insert(0, marker.chief)
         if active:
             raise ResilientError(
-                f"{job.where} only restores, and would overwrite the run that {', '.join(active)} is training on "
-                "these parameter servers. Evaluate in a session of its own (master=''), or end the training first."
+                f"{job.where} only restores, and would overwrite the run that {', '.join(active)} is "
+                "training on these parameter servers. Evaluate in a session of its own (master=''), or end "
+                "the training first."
             )

@@ -12,8 +12,7 @@ from .. import events
 from ..checkpoint.bundle import BundleError, BundleWriter, open_checkpoint
 from ..checkpoint.capture import Capture
 from ..checkpoint.directory import Retention, RunDirectory, Stamp, SupersededError
-from ..checkpoint.publisher import Job as PublisherJob
-from ..checkpoint.publisher import Publisher
+from ..checkpoint.publisher import Errand, Publisher
 from ..checkpoint.spool import Snapshot, free_bytes
 from ..cluster.disks import check_directory
 from ..errors import CheckpointDirUnreachableError
@@ -52,6 +51,7 @@ class Saves:
         self._job, self._snapshots, self._journal = job, snapshots, journal
         self._call, self._fail = call, fail
         self._publisher = Publisher()
+        self._failed_serial = 0
         self._on_servers: dict[tuple[Any, str], bool] = {}
         self._meta_graphs: dict[Any, bytes] = {}
         self._committed_at = time.monotonic()
@@ -64,8 +64,9 @@ class Saves:
             return str(self._submit(save, self._capture(save), optional=False).outcome.result())
         except OSError as error:
             raise CheckpointDirUnreachableError(
-                f"{self._job.where} has nowhere to put {save.name} on its way to {save.directory.url} "
-                f"({one_line(error)}). Make room in {self._snapshots.spool.path} or {save.directory.local_path}."
+                f"{self._job.where} has nowhere to put {save.name} on its way to {save.directory.shown_url} "
+                f"({one_line(error)}). Make room in {self._snapshots.spool.path} or "
+                f"{save.directory.local_path}."
             ) from error
 
     def schedule(self, save: Save) -> None:
@@ -75,11 +76,11 @@ class Saves:
                 self._save_on_servers(save)
                 return
             streams = self._snapshots.others_are_stepping and not self._job.coupling.coupled
-            job = self._submit(save, None if streams else self._capture(save), optional=True)
+            errand = self._submit(save, None if streams else self._capture(save), optional=True)
         except _STORAGE_ERRORS as error:
             self._note_failure(save, error)
         else:
-            job.outcome.add_done_callback(lambda done: self._note_failure(save, done.exception()))
+            errand.outcome.add_done_callback(lambda done: self._note_failure(save, done.exception()))
 
     def prepare(self, save: Save, connection: Connection) -> Callable[[], Any]:
         """Captures on this very connection, with no recovery, and returns the commit."""
@@ -92,16 +93,10 @@ class Saves:
         """For when the servers are gone: commits the last snapshot, if no checkpoint is as new."""
         with self._snapshots.valid() as snapshots:
             for snapshot in snapshots:
-                if snapshot.serial > self.committed_serial:
-                    with contextlib.suppress(BundleError), open_checkpoint(snapshot.model) as reader:
-                        reader.verify()
-                        save = describe(snapshot.step)
-                        job = PublisherJob(
-                            save.name, lambda: self._commit(save, snapshot), False, lambda: None
-                        )
-                        self._publisher.submit(job)
-                        job.outcome.result()
-                        return
+                if snapshot.serial > self.committed_serial and _verifies(snapshot):
+                    # Not by way of the publisher, where a capture may be waiting for those servers.
+                    self._commit(describe(snapshot.step), snapshot)
+                    return
 
     def export(self, saver: Any, prefix: str) -> None:
         """Writes a bare bundle at a local prefix, as a SavedModel needs."""
@@ -171,7 +166,7 @@ class Saves:
         )
         return snapshot
 
-    def _submit(self, save: Save, captured: Snapshot | None, optional: bool) -> PublisherJob:
+    def _submit(self, save: Save, captured: Snapshot | None, optional: bool) -> Errand:
         held = [captured] if captured else []
 
         def work() -> str:
@@ -183,9 +178,9 @@ class Saves:
             for snapshot in held:
                 self._snapshots.release(snapshot.directory)
 
-        job = PublisherJob(save.name, work, optional, clean_up)
-        self._publisher.submit(job)
-        return job
+        errand = Errand(save.name, work, optional, clean_up)
+        self._publisher.submit(errand)
+        return errand
 
     def _commit(self, save: Save, snapshot: Snapshot) -> str:
         def commit(*arguments: Any, **details: Any) -> str:
@@ -221,7 +216,9 @@ class Saves:
         if is_main:
             self.committed_serial = max(self.committed_serial, serial)
             self._snapshots.floor = max(self._snapshots.floor, serial)
-        self.last_failure, self._committed_at = None, time.monotonic()
+        self._committed_at = time.monotonic()
+        if serial > self._failed_serial:
+            self.last_failure = None
         self._journal.emit(events.CHECKPOINT, step=step, where=save.name, seconds=self._committed_at - began)
         return prefix
 
@@ -231,7 +228,7 @@ class Saves:
         if isinstance(error, SupersededError) or not isinstance(error, _STORAGE_ERRORS):
             self._fail(error)
             return
-        self.last_failure = error
+        self.last_failure, self._failed_serial = error, self._snapshots.next_serial()
         self._journal.emit(events.SAVE_FAILED, where=save.name, cause=one_line(error))
         unsaved = time.monotonic() - self._committed_at
         if unsaved <= self._job.options.max_unsaved_secs:
@@ -240,8 +237,15 @@ class Saves:
             )
             return
         fatal = CheckpointDirUnreachableError(
-            f"{self._job.where} has committed nothing to {save.directory.url} for {unsaved:.0f} s, which is more "
-            f"than max_unsaved_secs. Mend the store and start again. The last error: {error}"
+            f"{self._job.where} has committed nothing to {save.directory.shown_url} for {unsaved:.0f} s, "
+            f"which is more than max_unsaved_secs. Mend the store and start again. The last error: {error}"
         )
         fatal.__cause__ = error
         self._fail(fatal)
+
+
+def _verifies(snapshot: Snapshot) -> bool:
+    with contextlib.suppress(BundleError), open_checkpoint(snapshot.model) as reader:
+        reader.verify()
+        return True
+    return False

@@ -70,7 +70,7 @@ class ResilientSession(compat.HollowSession):
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         # Stock closes on another thread after an exception, where the exception is not in flight.
         try:
-            self.lifecycle.finish(ending_for(error or self.recorded_error()))
+            self.lifecycle.finish(error or self.recorded_error())
         finally:
             super().__exit__(kind, error, traceback)
 
@@ -96,7 +96,7 @@ class ResilientSession(compat.HollowSession):
 
     def _close_after(self, error: BaseException | None) -> None:
         self.mark_closed()
-        self.lifecycle.close(ending_for(error or self.recorded_error()))
+        self.lifecycle.close(error or self.recorded_error())
 
     @contextlib.contextmanager
     def first_set_up(self, replay: Callable[[], None]) -> Iterator[None]:

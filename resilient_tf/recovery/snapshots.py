@@ -26,9 +26,12 @@ from .plan import Job
 _LEAST_INTERVAL_SECS = 1.0
 _RETRY_SECS = 5.0
 _TYPICAL_BYTES_PER_SEC = 500e6
-_STEP_PATIENCE_SECS = 5.0
-# The chief's update is always in flight, and may be waiting for the very thread that saves.
-_UPDATE_PATIENCE_SECS = 0.1
+
+
+def step_patience_secs(job: Job) -> float:
+    """How long a save waits for the step in flight."""
+    # A synchronous chief's update is always in flight, and may be waiting for the very thread that saves.
+    return 0.1 if job.coupling.aggregating else 5.0
 
 
 class Snapshots:
@@ -123,7 +126,7 @@ class Snapshots:
 
     def capture(self, connection: Connection, saver: Any, fallback: str) -> Snapshot:
         """Captures for a checkpoint: in the spool, or else under `fallback`. Call `release` afterwards."""
-        patience = _UPDATE_PATIENCE_SECS if self._job.coupling.aggregating else _STEP_PATIENCE_SECS
+        patience = step_patience_secs(self._job)
 
         def capture_in(folder: str) -> Snapshot:
             try:
@@ -147,9 +150,9 @@ class Snapshots:
         self.spool.unpin(folder)
         self.spool.trim(self.nbytes)
 
-    def discard(self) -> None:
-        """Removes the spool, unless this session never took snapshots and another's may be there."""
-        if self.enabled or not self.spool.snapshots():
+    def discard(self, run_is_over: bool) -> None:
+        """A session that takes no snapshots leaves another's where they are."""
+        if (run_is_over and self.enabled) or not self.spool.snapshots():
             self.spool.remove()
 
     def _capture(
@@ -183,7 +186,8 @@ class Snapshots:
         if capture.nonfinite:
             self._warn_once(
                 "nan",
-                f"{', '.join(capture.nonfinite[:5])} holds NaN or an infinity. Saving all the same; the last finite checkpoint is kept.",
+                f"{', '.join(capture.nonfinite[:5])} holds NaN or an infinity. Saving all the same; the "
+                "last finite checkpoint is kept.",
             )
         step = capture.step
         finite = not capture.nonfinite
@@ -220,8 +224,9 @@ class Snapshots:
     def _warn_of_spool(self, error: OSError) -> None:
         self._warn_once(
             "spool",
-            f"The spool {self.spool.path} cannot be used ({one_line(error)}), so a lost parameter server costs all "
-            "work since the last checkpoint. Make room there, or set spool_dir (RESILIENT_TF_SPOOL_DIR).",
+            f"The spool {self.spool.path} cannot be used ({one_line(error)}), so a lost parameter server "
+            "costs all work since the last checkpoint. Make room there, or set spool_dir "
+            "(RESILIENT_TF_SPOOL_DIR).",
         )
 
     def _warn_once(self, topic: str, message: str) -> None:

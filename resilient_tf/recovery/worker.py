@@ -101,8 +101,8 @@ class Worker(Role):
             if hopeless and reminder.waited > min(_GRAPH_MISMATCH_SECS, self._limit()):
                 raise InitTimeoutError(
                     f"The chief is training, but the graph of {job.where} differs from its graph, so nobody "
-                    f"initialises {'; '.join(hopeless[:10])}. Give each global variable the same name and device "
-                    "on every task, or make it a local variable."
+                    f"initialises {'; '.join(hopeless[:10])}. Give each global variable the same name and "
+                    "device on every task, or make it a local variable."
                 )
             self._wait(link, reminder, f"the chief to initialise {', '.join(missing[:10])}", self._limit())
 
@@ -110,7 +110,11 @@ class Worker(Role):
         job, reminder = self.job, Reminder()
         directory = job.plan.directory
         us = protocol.Worker(
-            job.task, job.coupling.coupled, self._last, directory.url if directory else None, job.options.run
+            job.task,
+            job.coupling.coupled,
+            self._last,
+            directory.shown_url if directory else None,
+            job.options.run,
         )
         while True:
             view = job.board.look(link)
@@ -124,8 +128,8 @@ class Worker(Role):
                     return None, slot
             elif action is Join.STRAY:
                 raise RecoveryFailedError(
-                    f"The parameter servers now hold run {marker.run_id}, and {job.where} belongs to an earlier "
-                    "one, so it must not update them. Restart this task to join the new run."
+                    f"The parameter servers now hold run {marker.run_id}, and {job.where} belongs to an "
+                    "earlier one, so it must not update them. Restart this task to join the new run."
                 )
             elif action is Join.NOW or (
                 action is not Join.PARK and self._may_join_ended(view, marker, reminder)
@@ -179,7 +183,7 @@ class Worker(Role):
                 f"{name} to load the parameter servers",
                 job.plan.max_wait_secs if patient else self._limit(),
             )
-        empty = [host or "the master" for host, each in view.markers.items() if each is None]
+        empty = [host or "the master" for host in view.empty]
         if empty:
             return (
                 f"{name} to come up and {'restore' if known else 'initialise'} {', '.join(empty)}",
@@ -211,8 +215,8 @@ class Worker(Role):
         found = contract.differences(contract.describe(job), self._contract, coupled)
         if found and marker.state != FINISHED:
             raise ResilientError(
-                f"{job.where} disagrees with the chief {marker.chief}: {'; '.join(found[:10])}. Start every task "
-                "with the same code, flags and cluster."
+                f"{job.where} disagrees with the chief {marker.chief}: {'; '.join(found[:10])}. Start every "
+                "task with the same code, flags and cluster."
             )
 
     def _write_slot(self, link: Link, marker: Marker, slot: Slot) -> None:

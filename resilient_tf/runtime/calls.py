@@ -58,7 +58,7 @@ class Call:
 _idle_helpers: list[queue.SimpleQueue[Call]] = []
 _threads: set[threading.Thread] = set()
 _dismissal = Call(lambda: None)
-os.register_at_fork(after_in_child=lambda: (_idle_helpers.clear(), _threads.clear()))
+os.register_at_fork(after_in_child=_idle_helpers.clear)
 
 
 def spawn(name: str, work: Callable[[], Any]) -> None:

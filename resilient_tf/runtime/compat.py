@@ -34,6 +34,7 @@ tf = tensorflow.compat.v1
 
 from tensorflow.core.protobuf import tensor_bundle_pb2 as tensor_bundle_pb2
 from tensorflow.python.client.session import BaseSession, Session, SessionInterface
+from tensorflow.python.client.session import tf_session as _c_api
 from tensorflow.python.distribute import distribute_coordinator_context
 from tensorflow.python.training import monitored_session, supervisor
 from tensorflow.python.training.checkpoint_state_pb2 import CheckpointState as CheckpointState
@@ -77,8 +78,9 @@ def training_hooks(**arguments: Any) -> list[Any]:
 def require_graph_mode(name: str) -> None:
     if tf.executing_eagerly():
         raise RuntimeError(
-            f"{name} needs graph mode, and eager execution is on. Call tf.compat.v1.disable_eager_execution() "
-            "first, or build the model and open the session inside `with tf.Graph().as_default():`."
+            f"{name} needs graph mode, and eager execution is on. Call "
+            "tf.compat.v1.disable_eager_execution() first, or build the model and open the session inside "
+            "`with tf.Graph().as_default():`."
         )
 
 
@@ -151,14 +153,15 @@ class HollowSession(Session):
 
 def around_every_run(wrapper: Callable[[Any, list, Callable[[], Any]], Any]) -> Callable[[], None]:
     """Passes the runs of all sessions through `wrapper(session, ops, proceed)`. Returns the undo."""
-    original = BaseSession._do_run
+    original = BaseSession._call_tf_sessionrun
 
-    def do_run(session: Any, handle: Any, targets: list, fetches: list, *rest: Any) -> Any:
-        ops = [*targets, *(tensor.op for tensor in fetches)]
-        return wrapper(session, ops, lambda: original(session, handle, targets, fetches, *rest))
+    def call(session: Any, options: Any, feeds: Any, fetches: list, targets: list, metadata: Any) -> Any:
+        names = map(_c_api.TF_OperationName, [*targets, *(output.oper for output in fetches)])
+        ops = [session.graph.get_operation_by_name(name) for name in names]
+        return wrapper(session, ops, lambda: original(session, options, feeds, fetches, targets, metadata))
 
-    BaseSession._do_run = do_run
-    return lambda: setattr(BaseSession, "_do_run", original)
+    BaseSession._call_tf_sessionrun = call
+    return lambda: setattr(BaseSession, "_call_tf_sessionrun", original)
 
 
 def fed_tensors(feeds: dict) -> dict:

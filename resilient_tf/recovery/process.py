@@ -1,0 +1,45 @@
+"""What is left to do when the script ends. Importing this does not import TensorFlow."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+from typing import Callable, Optional
+
+from ..log import logger
+from . import preemption
+
+Task = Callable[[Optional[BaseException]], None]
+
+
+class Process:
+    def __init__(self) -> None:
+        self.sessions_opened = 0
+        self.is_under_run = False
+        """Whether `resilient-tf run` will call `end` while uploads still work."""
+        self.error: BaseException | None = None
+        """What ended the script, if `resilient-tf run` saw it."""
+        self._tasks: dict[object, Task] = {}
+        os.register_at_fork(after_in_child=self._tasks.clear)
+
+    def at_end(self, key: object, task: Task) -> None:
+        """`task` gets the exception that ended the script, if any. It replaces one with the same key."""
+        self._tasks[key] = task
+        # The last handler to be registered runs first, while the libraries that we use still work.
+        atexit.unregister(self.end)
+        atexit.register(self.end)
+
+    def cancel(self, key: object) -> None:
+        self._tasks.pop(key, None)
+
+    def end(self) -> None:
+        while self._tasks and not preemption.received():
+            task = self._tasks.pop(next(iter(self._tasks)))
+            try:
+                task(self.error or getattr(sys, "last_value", None))
+            except Exception as failure:
+                logger.error("%s", failure)
+
+
+process = Process()

@@ -1,0 +1,122 @@
+"""The promises about the package as a whole."""
+
+import ast
+import dataclasses
+import importlib
+import inspect
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import resilient_tf as rtf
+from resilient_tf import environment
+
+PACKAGE = Path(rtf.__file__).parent
+LAYERS = [
+    {"errors", "log", "environment", "events", "policy", "options", "storage"},
+    {"runtime"},
+    {"checkpoint", "cluster", "telemetry"},
+    {"recovery"},
+    {"monitored", "supervisor", "slim", "hooks", "debug"},
+    {"patching"},
+    {"cli", "testing"},
+]
+LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
+
+
+def modules():
+    for path in sorted(PACKAGE.glob("**/*.py")):
+        parts = path.relative_to(PACKAGE).with_suffix("").parts
+        if parts[0] not in ("__init__", "__main__"):
+            yield parts, ast.parse(path.read_text())
+
+
+def imported_by(parts, tree):
+    """The full names that a module imports."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = ["resilient_tf", *parts][: -node.level] if node.level else []
+            for alias in node.names:
+                yield ".".join([*base, *filter(None, [node.module]), alias.name])
+
+
+def test_imports_point_down():
+    upward = []
+    for parts, tree in modules():
+        for name in imported_by(parts, tree):
+            package, target, *_ = [*name.split("."), ""]
+            if package == "resilient_tf" and target in LEVEL and target != parts[0]:
+                ours, theirs = LEVEL[parts[0]], LEVEL[target]
+                if theirs > ours or theirs == ours == LEVEL["checkpoint"]:
+                    upward.append((parts, name))
+    assert upward == []
+
+
+def test_only_the_compatibility_modules_import_tensorflow():
+    importers = {
+        "/".join(parts)
+        for parts, tree in modules()
+        if any(name.partition(".")[0] == "tensorflow" for name in imported_by(parts, tree))
+    }
+    assert importers == {"runtime/compat", "runtime/compat_debug"}
+
+
+def test_importing_the_package_does_not_import_tensorflow():
+    code = (
+        "import sys, resilient_tf as rtf, resilient_tf.testing.plugin;"
+        "rtf.Options(), rtf.RetryPolicy(), rtf.errors, rtf.resolve_checkpoint_dir('a'), rtf.install();"
+        "sys.exit('tensorflow' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=PACKAGE.parent)
+
+
+RELEASED = {
+    "": "Options ResilientMonitoredSession RetryPolicy Supervisor checkpoints_iterator debug errors hooks install "
+    "join_until_finished latest_checkpoint resolve_checkpoint_dir slim testing",
+    ".errors": "CheckpointCorruptError CheckpointDirUnreachableError DebugDumpError InitTimeoutError "
+    "RecoveryFailedError ResilientError",
+    ".hooks": "CheckpointDirCheckHook PreemptionHook StallHook",
+    ".slim": "train",
+    ".debug": "DumpingDebugHook DumpingDebugWrapperSession LocalCLIDebugHook LocalCLIDebugWrapperSession NonFinite "
+    "TensorStats find_nonfinite",
+    ".testing": "Cluster ClusterError Result Script Task at_step inject",
+}
+RELEASED_ARGUMENTS = {
+    "Options": "retry root run cluster coupled snapshot_budget spool_dir spool_max_bytes max_unsaved_secs "
+    "preemption_grace_secs storage_options prometheus_port on_recover on_event",
+    "RetryPolicy": "give_up_after_secs initial_wait_secs max_wait_secs also_retry on_retry",
+    "resolve_checkpoint_dir": "path root",
+    "latest_checkpoint": "checkpoint_dir latest_filename resilience",
+    "checkpoints_iterator": "checkpoint_dir min_interval_secs timeout timeout_fn resilience",
+    "join_until_finished": "server",
+    "hooks.CheckpointDirCheckHook": "path master resilience",
+    "hooks.PreemptionHook": "checkpoint_dir saver resilience",
+    "hooks.StallHook": "after_secs resilience",
+    "testing.inject": "error at_step phase times",
+}
+EVENT_FIELDS = "kind task time run_id step action cause where seconds steps_lost snapshot_age_secs"
+
+
+def test_the_public_surface_is_the_released_one():
+    for suffix, names in RELEASED.items():
+        module = importlib.import_module("resilient_tf" + suffix)
+        assert sorted(module.__all__) == names.split()
+        assert all(getattr(module, name) for name in module.__all__)
+    for path, arguments in RELEASED_ARGUMENTS.items():
+        owner, _, name = path.rpartition(".")
+        assert (
+            list(inspect.signature(getattr(getattr(rtf, owner, rtf), name)).parameters) == arguments.split()
+        )
+    assert [field.name for field in dataclasses.fields(rtf.events.Event)] == EVENT_FIELDS.split()
+
+
+def test_the_manual_lists_every_variable_option_and_error():
+    docs = PACKAGE.parent / "docs"
+    options = (docs / "options.md").read_text()
+    assert set(re.findall(r"RESILIENT_TF_([A-Z_]+)", options)) == set(environment.NAMES)
+    for name in (*RELEASED_ARGUMENTS["Options"].split(), *RELEASED_ARGUMENTS["RetryPolicy"].split()):
+        assert f"`{name}`" in options
+    assert all(name in (docs / "errors.md").read_text() for name in rtf.errors.__all__)
