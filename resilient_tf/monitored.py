@@ -27,7 +27,7 @@ class _Creator(tf.train.SessionCreator):
 
 
 class ResilientMonitoredSession(tf.train.MonitoredSession):
-    """Takes the arguments of `tf.train.MonitoredTrainingSession`, in its order, and `resilience=Options(...)`.
+    """Takes the arguments of `tf.train.MonitoredTrainingSession`, in its order, and `resilience=`.
 
     A fault costs no step while the parameter servers hold the run, and seconds when one is lost. Only the
     chief needs `checkpoint_dir`, which may be any fsspec URL.

@@ -19,7 +19,7 @@ _GRPC_OPTIONS = (
 )
 
 servers: list[Any] = []
-"""Those made since `install()`. Holding them lets a session learn its task from one that the script dropped."""
+"""Those made since `install()`. A session learns its task from one, even if the script dropped it."""
 
 
 def install() -> None:

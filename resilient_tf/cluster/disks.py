@@ -66,7 +66,7 @@ def check_directory(
 def _exchange(link: Link, task: str, ours: str, token: str) -> None:
     graph = tf.Graph()
     with graph.as_default(), graph.device(f"{task}/device:CPU:0"):
-        # The reply needs the read, so a task with a disk of its own never writes a file that we cannot remove.
+        # The reply needs the read, so a task with a disk of its own is left with no file of ours.
         reply: Any = tf.io.write_file(f"{ours}-reply", tf.io.read_file(ours))
     link.run_side(graph, reply)
     with tf.io.gfile.GFile(f"{ours}-reply") as file:

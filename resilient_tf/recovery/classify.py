@@ -25,7 +25,8 @@ class Meaning(enum.Enum):
 
 _STORAGE = re.compile(r"All \d+ retry attempts failed|Failed to rename")
 _LOST_CONNECTION = re.compile(
-    r"RST_STREAM|Stream removed|Socket closed|OS Error|Connection reset|GOAWAY|Broken pipe|[Tt]ransport closed"
+    r"RST_STREAM|Stream removed|Socket closed|OS Error|Connection reset|GOAWAY|Broken pipe"
+    r"|[Tt]ransport closed"
 )
 _CLOSED_QUEUE = re.compile(r"is closed|(En|De)queue operation was cancelled")
 _REQUESTED_TASK = re.compile(r"assigned to (/job:\w+)(?:/replica:\d+)?(/task:\d+)?")

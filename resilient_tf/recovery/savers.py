@@ -157,7 +157,7 @@ class SaverCalls:
             return threading.get_ident() in keeper.guarded_threads
         if not (keeper.first_outcome and keeper.first_outcome.continues) or self._parts.observer.has_trained:
             return False
-        # Asking for an older checkpoint of this very run is a choice. The newest, or a warm start, is a habit.
+        # Asking for an older checkpoint of this run is a choice. The newest, or a warm start, is a habit.
         folder, name = os.path.split(path)
         return directory is None or not directory.holds(folder) or name == directory.record().newest
 

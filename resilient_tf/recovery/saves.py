@@ -151,7 +151,7 @@ class Saves:
         if job.options.spool_max_bytes is None:
             room = max(room, free_bytes(directory.local_path) // 2)
         if nbytes > room:
-            return f"the model's {nbytes:,} bytes exceed the spool's {room:,}; raise spool_max_bytes or move spool_dir"
+            return f"the model's {nbytes:,} bytes exceed the spool's {room:,} (spool_max_bytes, spool_dir)"
         if not job.plan.graph.get_collection(tf.GraphKeys.SAVEABLE_OBJECTS):
             return None
         own = job.topology.task

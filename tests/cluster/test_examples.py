@@ -110,7 +110,7 @@ ESTIMATOR = """
     import tensorflow.compat.v1 as tf
 
     def model_fn(features, mode):
-        loss = tf.reduce_mean(tf.square(features["x"] * tf.get_variable("w", initializer=3.0) - features["x"]))
+        loss = tf.reduce_mean(tf.square(features["x"] * (tf.get_variable("w", initializer=3.0) - 1)))
         if mode == "infer":
             return tf.estimator.EstimatorSpec(mode, predictions={"loss": loss})
         train_op = tf.train.GradientDescentOptimizer(0.01).minimize(loss, tf.train.get_global_step())

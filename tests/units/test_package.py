@@ -74,14 +74,14 @@ def test_importing_the_package_does_not_import_tensorflow():
 
 
 RELEASED = {
-    "": "Options ResilientMonitoredSession RetryPolicy Supervisor checkpoints_iterator debug errors hooks install "
-    "join_until_finished latest_checkpoint resolve_checkpoint_dir slim testing",
+    "": "Options ResilientMonitoredSession RetryPolicy Supervisor checkpoints_iterator debug errors "
+    "hooks install join_until_finished latest_checkpoint resolve_checkpoint_dir slim testing",
     ".errors": "CheckpointCorruptError CheckpointDirUnreachableError DebugDumpError InitTimeoutError "
     "RecoveryFailedError ResilientError",
     ".hooks": "CheckpointDirCheckHook PreemptionHook StallHook",
     ".slim": "train",
-    ".debug": "DumpingDebugHook DumpingDebugWrapperSession LocalCLIDebugHook LocalCLIDebugWrapperSession NonFinite "
-    "TensorStats find_nonfinite",
+    ".debug": "DumpingDebugHook DumpingDebugWrapperSession LocalCLIDebugHook "
+    "LocalCLIDebugWrapperSession NonFinite TensorStats find_nonfinite",
     ".testing": "Cluster ClusterError Result Script Task at_step inject",
 }
 RELEASED_ARGUMENTS = {

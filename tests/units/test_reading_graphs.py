@@ -100,8 +100,8 @@ def test_work_queues_and_done_queues_are_not_coupling(graph):
 
 
 NO_DEVICE = (
-    "Cannot assign a device for operation w: {{node w}} was explicitly assigned to %s but available devices are "
-    "[ /job:ps/replica:0/task:0/device:CPU:0 ]. Make sure the device specification refers to a valid device."
+    "Cannot assign a device for operation w: {{node w}} was explicitly assigned to %s but available "
+    "devices are [ /job:ps/replica:0/task:0/device:CPU:0 ]. Make sure the device specification refers to a valid device."
 )
 
 
