@@ -25,16 +25,18 @@ find_python() {
   echo "$root/.venv-python$1/bin/python"
 }
 
-# environment NAME "PYTHON VERSIONS" PIP_ARGUMENT...: made anew when its arguments or pyproject.toml change.
+# environment NAME "PYTHON VERSIONS" PIP_ARGUMENT...: updated when its arguments or pyproject.toml change.
 environment() {
   local directory=$root/.venv-$1 versions=$2 python wanted
   shift 2
   wanted=$({ echo "$root $versions $*"; cat "$root/pyproject.toml"; } | cksum)
   if [[ $(cat "$directory/installed" 2>/dev/null) != "$wanted" || ! -x $directory/bin/python ]]; then
     echo "Setting up ${directory##*/}. This happens once." >&2
-    # shellcheck disable=SC2086
-    python=$(find_python $versions) || return
-    "$python" -m venv --clear "$directory" >&2 || return
+    if [[ ! -f $directory/installed || ! -x $directory/bin/python ]]; then
+      # shellcheck disable=SC2086
+      python=$(find_python $versions) || return
+      "$python" -m venv --clear "$directory" >&2 || return
+    fi
     "$directory/bin/python" -m pip install -q --no-compile --disable-pip-version-check "$@" >&2 || return
     echo "$wanted" >"$directory/installed"
   fi
