@@ -102,7 +102,8 @@ class Spool:
         count = min(_KEPT, self.capacity() // max(1, snapshot_bytes) - 1)
         with self._lock:
             snapshots = self.snapshots()
-            kept = snapshots[: max(0, count)]
+            # A disk that has filled up must not cost the last good one.
+            kept = snapshots[: max(count, 1 if self._max_bytes is None else 0)]
             if count > 1 and not any(snapshot.weights_finite for snapshot in kept):
                 kept[1:] = [snapshot for snapshot in snapshots if snapshot.weights_finite][:1] or kept[1:]
             for folder in set(self._folders()) - {each.directory for each in kept} - set(self._pins):

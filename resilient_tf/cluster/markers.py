@@ -36,6 +36,10 @@ class Marker:
     was_ready: bool = False
     """Whether this run has ever been ready to train."""
     loaded_step: int | None = None
+    load_continues: bool = False
+    """Whether what was loaded holds training that the script's own start-up must not overwrite."""
+    honoured_edit: str | None = None
+    """The checkpoint that an edit of the `checkpoint` file named, if this run began there."""
     absent: tuple[str, ...] = ()
     """The workers that may still have been in a step when the tokens were last drained."""
     directory: str = ""

@@ -23,25 +23,25 @@ class Peers:
 
     def __init__(self, topology: Topology, needed: Iterable[str], master: str) -> None:
         self._addresses = dict(topology.addresses)
-        self._needed = [task for task in needed if task != topology.task]
+        self.needed = [task for task in needed if task != topology.task]
         self._own_port = None
         master_address = address_of(master)
         if master_address is not None:
             # This task's own address need not be reachable from inside, but its master is.
             self._addresses[topology.task or MASTER] = master_address
-            if master_address not in map(self._addresses.get, self._needed):
-                self._needed.append(topology.task or MASTER)
+            if master_address not in map(self._addresses.get, self.needed):
+                self.needed.append(topology.task or MASTER)
             if topology.task is not None:
                 self._own_port = split_address(master_address)[1]
         self._latency = 0.0
         self._patient: set[str] = set()
-        self._endpoints: dict[str, set[sockets.Endpoint]] = {task: set() for task in self._needed}
+        self._endpoints: dict[str, set[sockets.Endpoint]] = {task: set() for task in self.needed}
         self._moved: dict[sockets.Connection, int] = {}
         self.last_flow = 0.0
 
     def probe(self, tasks: Iterable[str] | None = None) -> dict[str, Probe]:
         """Probes the given tasks, or the needed ones. Those with no known address are left out."""
-        asked = [task for task in (self._needed if tasks is None else tasks) if task in self._addresses]
+        asked = [task for task in (self.needed if tasks is None else tasks) if task in self._addresses]
         timeout = min(max(_SHORTEST_PROBE_SECS, 4 * self._latency), _LONGEST_PROBE_SECS)
         probes = dict(
             zip(asked, in_parallel([functools.partial(self._probe, task, timeout) for task in asked]))
@@ -68,7 +68,7 @@ class Peers:
 
     def cut(self, tasks: Iterable[str] | None = None) -> None:
         """Ends our connections to the tasks, and all that others opened to our server."""
-        chosen = self._needed if tasks is None else tasks
+        chosen = self.needed if tasks is None else tasks
         remote = {endpoint for task in chosen for endpoint in self._endpoints.get(task, ())}
         sockets.cut(lambda each: each.remote in remote or each.local_port == self._own_port)
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+import functools
+from typing import Any, Iterable
 
 from ..runtime.compat import tf
 from ..runtime.graphs import job_of, task_of
@@ -20,55 +21,66 @@ class Placement:
     """The parameter servers, which hold the markers. The first also holds the workers' slots."""
     stateful: frozenset[str]
     """The hosts whose loss loses state."""
-    peers: tuple[str, ...]
-    """The tasks with a known address that must be up before a session can open."""
+    used: tuple[str, ...]
+    """The tasks that a step may need."""
+    visible: tuple[str, ...]
+    """The tasks that must be up before a session can open."""
     filters: tuple[str, ...]
-    """The device filters of its sessions. Empty means all tasks."""
+    """The device filters of the user's session. Empty means all tasks."""
+    side_filters: tuple[str, ...]
+    """Those of the sessions on our own graphs."""
 
     def is_hosted(self, task: str) -> bool:
-        return any(_covers(task, host) for host in self.hosts) if task else self.hosts == ("",)
+        return (self.task_for(task) or task) in self.hosts
+
+    def task_for(self, device: str) -> str | None:
+        """Where an op with this device runs, if the cluster is known."""
+        return _first_covered(task_of(device), self.visible)
 
 
+@functools.lru_cache(maxsize=4096)
 def _covers(pattern: str, task: str) -> bool:
     wanted, actual = tf.DeviceSpec.from_string(pattern), tf.DeviceSpec.from_string(task)
     return wanted.job in (None, actual.job) and wanted.task in (None, actual.task)
 
 
+def _first_covered(pattern: str, tasks: Iterable[str]) -> str | None:
+    """TensorFlow gives an op whose device leaves the task open to the first task that fits."""
+    return min((task for task in tasks if _covers(pattern, task)), default=None)
+
+
 def place(model: Model, topology: Topology, config: Any) -> Placement:
-    holders = {variable.task for variable in model.state}
-    own_filters = tuple(config.device_filters)
+    def seen_through(filters: Iterable[str]) -> list[str]:
+        return [task for task in topology.addresses if not filters or any(_covers(f, task) for f in filters)]
 
-    def visible(task: str, filters: tuple[str, ...]) -> bool:
-        return not filters or any(_covers(each, task) for each in filters)
+    users_filters = tuple(config.device_filters)
+    allowed = seen_through(users_filters)
 
+    def resolve(device: str) -> str:
+        return _first_covered(task_of(device), allowed) or task_of(device)
+
+    holders = {resolve(device) for device in {variable.op.device for variable in model.state}}
     jobs = {job_of(task) for task in holders} - {""}
     server_jobs = jobs - {*_WORKER_JOBS, job_of(topology.task or "")}
-    hosts = [
-        task for job in sorted(server_jobs) for task in topology.tasks_of(job) if visible(task, own_filters)
-    ]
-    if not hosts:
-        hosts = sorted(task for task in holders if job_of(task) in (server_jobs or jobs)) or [""]
-    holders |= {task_of(table.device) for table in model.tables}
-    stateful = frozenset(
-        host for host in hosts if any(task == host or (task and _covers(task, host)) for task in holders)
+    hosts = [task for task in allowed if job_of(task) in server_jobs]
+    hosts = (
+        hosts or sorted(task for task in holders if job_of(task) in (server_jobs or jobs)) or [resolve("")]
     )
-    filters = own_filters or _default_filters(model, topology, hosts)
-    peers = tuple(task for task in topology.addresses if visible(task, filters))
-    return Placement(tuple(hosts), stateful or frozenset(hosts), peers, filters)
+    holders |= {resolve(table.device) for table in model.tables}
 
-
-def _default_filters(model: Model, topology: Topology, hosts: list[str]) -> tuple[str, ...]:
-    """Hides the tasks that the graph does not name, so that no session waits for them.
-
-    A device that names a job but no task keeps that whole job visible, and so lands where it would have.
-    """
-    named = {task_of(device) for device in model.devices} - {""}
-    unplaced_state = any(not variable.task for variable in model.state)
-    if (
-        topology.task is None
-        or unplaced_state
-        or any(not job_of(task) for task in named)
-        or model.ops_matching(_REACHES_ANY_TASK)
-    ):
-        return ()
-    return tuple(sorted({topology.task, *hosts, *named} - {""}))
+    named = {device for device in model.devices if task_of(device)}
+    used = tuple(sorted({topology.task or "", *hosts, *holders, *map(resolve, named)} - {""}))
+    is_certain = all(job_of(task_of(device)) for device in named) and not model.ops_matching(
+        _REACHES_ANY_TASK
+    )
+    # Hiding the tasks that the graph does not use spares every session the wait for them.
+    ours = used if topology.task is not None and is_certain else ()
+    filters = users_filters or ours
+    return Placement(
+        tuple(hosts),
+        frozenset(holders.intersection(hosts) or hosts),
+        used,
+        tuple(seen_through(filters)),
+        filters,
+        used if topology.task is not None else users_filters,
+    )

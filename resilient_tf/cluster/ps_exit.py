@@ -71,9 +71,9 @@ def join_until_finished(server: Any) -> None:
 def announce_exit(master: str, placement: Placement, peers: Peers, ours: Marker) -> None:
     """For the chief, as its process ends cleanly. It does nothing if another session has begun since."""
     hosts = [host for host in placement.hosts if host not in ("", ours.chief)]
-    if not hosts or not all(each.present for each in peers.probe().values()):
+    if not hosts or not all(each.present for each in peers.probe(placement.used).values()):
         return
-    board, link = Board(hosts), Link(master, None, side_config(list(placement.filters)))
+    board, link = Board(hosts), Link(master, None, side_config(list(placement.side_filters)))
 
     def announce() -> None:
         if set(board.look(link, slots=False).markers.values()) == {ours}:

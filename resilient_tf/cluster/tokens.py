@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ..log import logger
 from ..runtime import graphs
 from ..runtime.compat import tf
 from ..runtime.link import Link
@@ -13,6 +14,7 @@ from ..runtime.mirror import twin_op
 from .coupling import Coupling, SharedQueue
 
 _MOST_STALE_WAITERS = 10_000
+_TAKE_MILLISECONDS = 10_000
 
 
 class _QueueOps:
@@ -75,11 +77,18 @@ class Tokens:
             if not empty:
                 break
             run([each.put for each in empty])
+        filled: list[Any] = [*queues, *self._accumulators]
         while True:
-            filled = select([*queues, *self._accumulators], filled=True)
+            filled = select(filled, filled=True)
             if not filled:
                 break
-            run([each.take for each in filled])
+            try:
+                options = tf.RunOptions(timeout_in_ms=_TAKE_MILLISECONDS)
+                link.run_side(self._graph, [each.take for each in filled], options=options)
+            except tf.errors.DeadlineExceededError:
+                # A take from a lost chief is ahead of ours. The next gradients will serve it.
+                logger.warning("Some gradients could not be drained, and will count towards the next step.")
+                filled = queues
         run([each.set_step for each in self._accumulators])
 
     def release(self, link: Link, queues: list[SharedQueue], count: int, step: int) -> None:

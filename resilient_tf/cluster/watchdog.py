@@ -9,7 +9,7 @@ from __future__ import annotations
 import queue
 import socket
 import time
-from typing import Callable, TypeVar
+from typing import Callable, Collection, TypeVar
 
 from ..errors import RecoveryFailedError, ResilientError
 from ..log import Reminder
@@ -57,8 +57,11 @@ class Watchdog:
             self._silenced = set()
         return ", ".join(sorted(missed))
 
-    def beat(self, link: Link, heartbeat: Callable[[], T]) -> T:
-        """Returns the heartbeat's result. Raises `Severed` if the link must be replaced."""
+    def beat(self, link: Link, heartbeat: Callable[[], T], unused: Collection[str]) -> T:
+        """Returns the heartbeat's result. Raises `Severed` if the link must be replaced.
+
+        An open session does not miss the `unused` tasks, which may well have finished.
+        """
         call = Call(heartbeat).start()
         reminder = Reminder(3.0)
         wait, healthy_since = _LATE_SECS, None
@@ -79,7 +82,7 @@ class Watchdog:
                 self._peers.cut(silent)
                 raise link.diagnosis
 
-            probes = self._peers.probe()
+            probes = self._peers.probe(task for task in self._peers.needed if task not in unused)
             away = self._peers.away(probes)
             down = [task for task, each in away.items() if each.status is Status.DOWN]
             if down:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import time
 from typing import Any
@@ -11,6 +12,7 @@ from ..cluster.board import View
 from ..cluster.markers import FINISHED, INTERRUPTED, LOADING, READY, REGROUPING, Marker, Slot
 from ..errors import RecoveryFailedError, ResilientError
 from ..log import Reminder, logger
+from ..runtime.compat import tf
 from ..runtime.link import Link, Severed
 from . import contract, protocol
 from .connection import Connection
@@ -28,7 +30,7 @@ class Chief(Role):
         super().__init__(parts)
         self.marker: Marker | None = None
         """The last one that we wrote, or set out to."""
-        self._holds_run = False
+        self._holds_run = self._has_finished = False
         self._start: Start | None = None
         self._slots: dict[str, Slot] = {}
         self._waits = Waits(parts)
@@ -39,9 +41,7 @@ class Chief(Role):
         link, job = connection.link, self.job
         view = job.board.look(link)
         self._slots.update(view.slots)
-        repair = self.marker and protocol.chief_after_fault(view.markers, job.placement.stateful, self.marker)
-        if repair is Repair.YIELD:
-            raise self._replaced(view)
+        repair = self._repair_for(view)
         if not self._holds_run:
             self._unreported = self._begin(connection, view)
         elif repair is Repair.RESTORE:
@@ -57,7 +57,7 @@ class Chief(Role):
         step = self.parts.loader.read_step(link)
         if job.coupling.coupled:
             job.tokens.drain(link, step or 0)
-        self._write(link, state=FINISHED if self.marker.state == FINISHED else READY, was_ready=True)
+        self._write(link, state=FINISHED if self._has_finished else READY, was_ready=True)
         self.joined = self.marker
         self._note_workers(self._slots)
         return self._unreported or Outcome(
@@ -74,9 +74,7 @@ class Chief(Role):
     def react(self, link: Link, view: View) -> None:
         job, marker = self.job, self.marker
         assert marker is not None
-        repair = protocol.chief_after_fault(view.markers, job.placement.stateful, marker)
-        if repair is Repair.YIELD:
-            raise self._replaced(view)
+        self._repair_for(view)
         if not protocol.is_current(view.markers, marker):
             raise Severed("A parameter server lost its state", ", ".join(view.empty))
         self._slots.update(view.slots)
@@ -99,25 +97,40 @@ class Chief(Role):
             view = self.job.board.look(link, mail=True)
             self.parts.journal.receive(view.mail.values())
             self.job.board.discard_mail(link, list(view.mail))
-            assert self.marker is not None
-            if (
-                protocol.chief_after_fault(view.markers, self.job.placement.stateful, self.marker)
-                is Repair.REJOIN
-            ):
+            if self._repair_for(view) is Repair.REJOIN:
+                self._has_finished = ending == FINISHED
                 self._write(link, state=ending)
+
+    def _repair_for(self, view: View) -> Repair | None:
+        """Raises if a newer chief has taken over."""
+        if self.marker is None:
+            return None
+        repair = protocol.chief_after_fault(view.markers, self.job.placement.stateful, self.marker)
+        if repair is Repair.YIELD:
+            newer = protocol.newest(view.markers.values())
+            raise ResilientError(
+                f"{newer.chief if newer else 'Another task'} has become the chief of these parameter "
+                f"servers, so {self.job.where} stops. Pass is_chief=True on one task only."
+            )
+        return repair
 
     def _begin(self, connection: Connection, view: View) -> Outcome:
         link, job, directory = connection.link, self.job, self.job.plan.directory
         record, last = self._record(), protocol.newest(view.markers.values())
         stamp = record.stamp
-        names = (stamp.run_name,) if stamp else ()
+        # The file stays edited until the next commit, but the rollback is carried out only once.
+        honoured = last and stamp and last.honoured_edit == record.newest and last.run_id != stamp.run_id
         intent = protocol.Intent(
-            directory.shown_url if directory else "", job.signature, job.options.run, names, record.edited
+            directory.shown_url if directory else "",
+            job.signature,
+            job.options.run,
+            stored_names=(stamp.run_name,) if stamp else (),
+            edited=record.edited and not honoured,
         )
         # Our own half-written markers must not turn a restart into a resumption.
         if self._start not in (Start.RESTART, Start.AFRESH):
             self._start = protocol.chief_at_start(view.markers, job.placement.stateful, intent)
-        if self._start is Start.ADOPT and self._holds_nan(link):
+        if self._start is Start.ADOPT and not self._is_worth_adopting(link):
             self._start = Start.RESTART
         if self._start is Start.AFRESH and directory is not None:
             directory.start_afresh()
@@ -126,10 +139,9 @@ class Chief(Role):
         self.parts.snapshots.next_serial(above=serial)
         self.parts.saves.committed_serial = self.parts.snapshots.floor = serial
         own = job.peers.probe([job.task]).get(job.task)
+        term = max(last.term + 1 if last else 0, time.time_ns() // 10**6)
         ours: dict[str, Any] = {
-            "term": self.marker.term
-            if self.marker
-            else max(last.term + 1 if last else 0, time.time_ns() // 10**6),
+            "term": self.marker.term if self.marker else term,
             "coupled": job.coupling.coupled,
             "chief": job.task,
             "chief_incarnation": own.incarnation if own else "",
@@ -145,7 +157,8 @@ class Chief(Role):
         self.marker, self._holds_run = marker, True
         step = self.parts.loader.read_step(link)
         # If nothing was trained, the script's own warm start may not have happened yet.
-        self._unreported = Outcome("adopt", step, continues=step is None or step != marker.loaded_step)
+        has_trained = marker.load_continues or step is None or step != marker.loaded_step
+        self._unreported = Outcome("adopt", step, continues=has_trained)
         self._regroup(link, view)
         self.parts.loader.revive(link)
         return self._unreported
@@ -179,6 +192,7 @@ class Chief(Role):
             directory=intent.directory,
             run_name=parts.saves.run_name,
             signature=intent.signature,
+            honoured_edit=record.newest if record.edited else None,
             follows=last.run_id if last and last.state == FINISHED else "",
             **ours,
         )
@@ -233,8 +247,12 @@ class Chief(Role):
             snapshots.floor = snapshots.next_serial()
         if outcome.action == "initialise":
             # Until there is a snapshot, a lost server would leave nothing to go back to.
-            snapshots.take(connection)
-        self.marker = dataclasses.replace(self.marker, loaded_step=outcome.step)
+            # A variable may be left for local_init_op to initialise. The next snapshot will do, then.
+            with contextlib.suppress(tf.errors.FailedPreconditionError, tf.errors.NotFoundError):
+                snapshots.take(connection)
+        self.marker = dataclasses.replace(
+            self.marker, loaded_step=outcome.step, load_continues=outcome.continues or self.started
+        )
         self._holds_run = True
         return outcome
 
@@ -250,11 +268,12 @@ class Chief(Role):
         """Waits until each worker has left its step or is gone. The rest have to ask for another regroup."""
         job, reminder = self.job, Reminder(3.0)
         assert self.marker is not None
-        expected = set(protocol.members(self._slots, previous))
+        expected: set[str] = set()
         if previous.coupled and not self._slots and view.markers[job.placement.hosts[0]] is None:
             expected = set(job.topology.workers) - {job.task}
         while True:
             self._slots.update(job.board.look(link, everywhere=False).slots)
+            expected.update(protocol.members(self._slots, previous))
             stepping = protocol.still_stepping(expected, self._slots, self.marker.generation)
             probes = job.peers.probe(stepping)
             awaited = [task for task in stepping if task not in probes or probes[task].present]
@@ -282,13 +301,16 @@ class Chief(Role):
                 "server's log for why it ends."
             )
 
-    def _holds_nan(self, link: Link) -> bool:
+    def _is_worth_adopting(self, link: Link) -> bool:
         job = self.job
-        weights = [each for each in job.model.state if each.trainable and job.placement.is_hosted(each.task)]
-        broken = job.inspector.with_nan(link, job.inspector.live(link, weights))
+        hosted = job.hosted_state
+        live = job.inspector.live(link, hosted)
+        broken = job.inspector.with_nan(link, [each for each in live if each.trainable])
         if broken:
             logger.warning("%s holds NaN on the servers, so their state is not adopted.", broken[0].name)
-        return bool(broken)
+        # The last chief may have failed because its set-up left variables out.
+        declared = {each.op for each in job.plan.graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES)}
+        return not broken and all(each in live for each in hosted if each.op in declared)
 
     def _note_workers(self, slots: Any) -> None:
         assert self.marker is not None
@@ -299,10 +321,3 @@ class Chief(Role):
         assert self.marker is not None
         self.marker = dataclasses.replace(self.marker, **changes)
         self.job.board.write_marker(link, self.marker)
-
-    def _replaced(self, view: View) -> ResilientError:
-        newer = protocol.newest(view.markers.values())
-        return ResilientError(
-            f"{newer.chief if newer else 'Another task'} has become the chief of these parameter servers, so "
-            f"{self.job.where} stops. Pass is_chief=True on one task only."
-        )

@@ -18,7 +18,9 @@ class Connection:
         self.renewed_handles: dict[bytes, bytes] = {}
         self._observe = functools.partial(observer.observe, self.gate)
         session = compat.ObservedSession(job.plan.master, job.plan.graph, job.config, self._observe)
-        self.link = Link(job.plan.master, session, side_config(list(job.placement.filters)), job.in_process)
+        self.link = Link(
+            job.plan.master, session, side_config(list(job.placement.side_filters)), job.in_process
+        )
         self._callables: dict[Any, Callable[[], Any]] = {}
 
     def renew(self, feed_dict: Any) -> Any:

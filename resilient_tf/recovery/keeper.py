@@ -15,7 +15,7 @@ from typing import Any, Callable, Iterator, TypeVar
 
 from ..cluster.watchdog import Watchdog
 from ..errors import InitTimeoutError, RecoveryFailedError
-from ..log import logger, one_line
+from ..log import Reminder, logger, one_line
 from ..policy import retry
 from ..runtime.calls import spawn
 from ..runtime.compat import tf
@@ -81,6 +81,7 @@ class Keeper:
         self._latest: Connection | None = None
         self._ready: Connection | None = None
         self._builder: int | None = None
+        self._is_replaying = False
         self._ended = threading.Event()
 
     def start(self) -> Outcome:
@@ -167,7 +168,10 @@ class Keeper:
                 if self.failure is not None:
                     raise self.failure
                 connection = self.ready
-                if connection is not None:
+                if connection is None and background and self._is_replaying:
+                    # A hook that is being replayed may wait for a queue runner's input.
+                    connection = self._latest
+                if connection is not None and connection.link.fault is None:
                     return connection
                 if (background or isinstance(threading.current_thread(), tf.train.LooperThread)) and (
                     self.job.plan.is_stopping()
@@ -180,7 +184,7 @@ class Keeper:
         job = self.job
         if error is self.failure:
             return Meaning.BUG
-        meaning = classify(error, job.options.retry, frozenset(job.placement.peers))
+        meaning = classify(error, job.options.retry, frozenset(job.placement.visible))
         if meaning is Meaning.PROBABLY_TRANSPORT:
             stopping = isinstance(error, tf.errors.CancelledError) and job.plan.is_stopping()
             return Meaning.BUG if stopping or next(doubts) >= _MOST_DOUBTFUL_TRIES else Meaning.TRANSPORT
@@ -290,6 +294,7 @@ class Keeper:
                 observer.step = outcome.step
                 self.set_up.run_local_init(link, guarded=outcome.continues or is_recovery)
                 if is_recovery:
+                    self._is_replaying = True
                     with self.guarding():
                         self.set_up.replay(connection, by_hand)
                         self._tell_user()
@@ -297,7 +302,7 @@ class Keeper:
                     self.parts.loader.resume_inputs(link)
                 self._confirm(link)
         finally:
-            self._builder, observer.setting_up = None, False
+            self._builder, observer.setting_up, self._is_replaying = None, False, False
             observer.set_up = {**by_hand, **observer.set_up}
         return outcome
 
@@ -319,6 +324,9 @@ class Keeper:
         role, observer = self.role, self.parts.observer
         interval = _COUPLED_HEARTBEAT_SECS if self.job.coupling.coupled else _HEARTBEAT_SECS
 
+        unused = set(self.job.placement.visible) - set(self.job.placement.used)
+        reminder = Reminder(30.0)
+
         def heartbeat() -> None:
             joined, advances = role.joined, observer.advances
             view = role.look(link)
@@ -328,7 +336,9 @@ class Keeper:
 
         try:
             while not link.severed.wait(interval):
-                self._watchdog.beat(link, heartbeat)
+                self._watchdog.beat(link, heartbeat, unused)
+                if self._is_replaying:
+                    reminder.remind("a hook's after_create_session, or on_recover, to return")
         except (Severed, tf.errors.OpError) as error:
             link.sever(self._fault_from(error))
         except Exception as error:

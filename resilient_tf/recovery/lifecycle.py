@@ -49,6 +49,8 @@ def ending_for(error: BaseException | None) -> str:
     """How a session ends, given the exception that is in flight or was recorded."""
     if preemption.received():
         return PREEMPTED
+    if preemption.was_signalled():
+        return FAILED
     if isinstance(error, KeyboardInterrupt):
         return INTERRUPTED
     if isinstance(error, SystemExit):
@@ -72,7 +74,7 @@ class Lifecycle:
     def start(self) -> None:
         job, plan, began = self._job, self._job.plan, time.monotonic()
         process.sessions_opened += 1
-        process.at_end(self, self.close)
+        process.at_end(self, self._close_at_end)
         preemption.register(self, self._on_sigterm, job.options.preemption_grace_secs)
         try:
             outcome = self._keeper.start()
@@ -96,7 +98,7 @@ class Lifecycle:
             return
         try:
             self.flush({FINISHED: float("inf"), INTERRUPTED: _GOODBYE_SECS}.get(ending, _FLUSH_SECS))
-            if ending == FINISHED and ending_for(self._keeper.failure) == FAILED:
+            if ending == FINISHED and ending_for(self._keeper.failure) != FINISHED:
                 raise cast(BaseException, self._keeper.failure)
             if ending == FINISHED and self._parts.saves.last_failure is not None:
                 self._last_save.now()
@@ -126,6 +128,12 @@ class Lifecycle:
                 self._close_directories()
                 if self._owns_run:
                     self._parts.snapshots.discard(run_is_over=self._ending == FINISHED)
+
+    def _close_at_end(self, error: BaseException | None) -> None:
+        # Python does not tell an exit handler about sys.exit(1).
+        if error is None and not (process.is_under_run or self._job.plan.is_stopping()):
+            error = RuntimeError("The process ended with the session open.")
+        self.close(error)
 
     def _announce(self, outcome: Outcome, seconds: float) -> None:
         role, step = self._keeper.role, "" if outcome.step is None else f" at step {outcome.step}"
@@ -158,14 +166,12 @@ class Lifecycle:
 
     def _on_sigterm(self) -> None:
         self._stopped.set()
-        if self._owns_run and self._ending != FINISHED:
+        if self._owns_run:
             grace_secs = self._job.options.preemption_grace_secs
             logger.warning("SIGTERM: saving within %g s, then exiting.", grace_secs)
             self._last_save.within(grace_secs)
             self._parts.journal.emit(events.END, step=self._parts.observer.step, action=PREEMPTED)
             self._close_directories()
-        elif self._owns_run:
-            self.flush()
 
     def _tell_cluster(self, ending: str) -> None:
         keeper, role = self._keeper, self._keeper.role

@@ -18,7 +18,7 @@ from ..options import Options
 from ..runtime import compat
 from ..runtime.compat import tf
 from ..runtime.mirror import Inspector
-from ..runtime.model import Model
+from ..runtime.model import Model, Variable
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,7 +82,7 @@ class Job:
         self.placement = place(self.model, self.topology, self.config)
         self.config.device_filters[:] = self.placement.filters
         self.coupling = Coupling(self.model, False if self.in_process else plan.options.coupled)
-        self.peers = Peers(self.topology, self.placement.peers, plan.master)
+        self.peers = Peers(self.topology, self.placement.visible, plan.master)
         self.board = Board(self.placement.hosts, self.model.step)
         self.tokens = Tokens(self.coupling)
         self.inspector = Inspector()
@@ -95,7 +95,11 @@ class Job:
 
     def is_hosted(self, task: str) -> bool:
         """Whether what lives on `task` is shared state that outlives this process."""
-        return task != self.topology.task and self.placement.is_hosted(task)
+        return self.placement.task_for(task) != (self.topology.task or "") and self.placement.is_hosted(task)
+
+    @property
+    def hosted_state(self) -> list[Variable]:
+        return [each for each in self.model.state if self.placement.is_hosted(each.task)]
 
     @property
     def only_restores(self) -> bool:

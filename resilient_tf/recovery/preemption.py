@@ -28,6 +28,8 @@ class _Listener:
     def __init__(self) -> None:
         self.savers: dict[object, tuple[Callable[[], None], float]] = {}
         self.received = threading.Event()
+        self.was_signalled = False
+        """Also true if the script has since set a handler of its own, and so deals with it."""
         self._saved = threading.Event()
         self._chained = threading.Lock()
         self._read_end, self._write_end = os.pipe()
@@ -83,6 +85,7 @@ class _Listener:
             if woken_by != b"\0" and self._earlier_descriptor != -1:
                 with contextlib.suppress(OSError):
                     os.write(self._earlier_descriptor, woken_by)
+            self.was_signalled = self.was_signalled or woken_by[0] == signal.SIGTERM
             if woken_by == b"\0" or (woken_by[0] == signal.SIGTERM and self.is_installed):
                 self._save_and_exit()
 
@@ -163,6 +166,10 @@ def unregister(owner: object) -> None:
 
 def received() -> bool:
     return _listener is not None and _listener.received.is_set()
+
+
+def was_signalled() -> bool:
+    return _listener is not None and _listener.was_signalled
 
 
 def _forget() -> None:

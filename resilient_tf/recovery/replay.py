@@ -42,7 +42,8 @@ class LocalSetUp:
         for resource, (op, feeds) in by_hand.items():
             if observer.set_up.get(resource, (None,))[0] is not op:
                 link.run(op, connection.renew(feeds))
-        self._parts.loader.resume_inputs(link)
+        if self._plan.is_chief:
+            self._parts.loader.resume_inputs(link)
 
     def _renew_handles(self, connection: Connection) -> None:
         known = dict(self._parts.observer.handles)

@@ -9,7 +9,7 @@ from typing import Any, Callable
 
 from ..checkpoint.directory import Record
 from ..cluster.board import View
-from ..cluster.markers import INTERRUPTED, READY, REGROUPING, Marker
+from ..cluster.markers import FINISHED, INTERRUPTED, Marker
 from ..errors import ResilientError
 from ..log import logger
 from ..runtime.link import Link
@@ -115,12 +115,13 @@ class Restorer(Role):
         link, job = connection.link, self.job
         view = job.board.look(link)
         marker = protocol.newest(view.markers.values())
-        if marker is not None and marker.state in (READY, REGROUPING):
+        if marker is not None:
             self._refuse_if_training(marker, view)
+        if marker is not None and marker.state not in (FINISHED, INTERRUPTED):
             logger.warning("Loading a checkpoint over the state that a stopped run left on the servers.")
             # A chief that comes back must not take what is loaded here for its own live state.
             job.board.write_marker(link, dataclasses.replace(marker, state=INTERRUPTED, load=0))
-        hosted = [each for each in job.model.state if job.placement.is_hosted(each.task)]
+        hosted = job.hosted_state
         if self.started and len(job.inspector.live(link, hosted)) == len(hosted):
             return Outcome("rejoin", self.parts.loader.read_step(link), continues=True)
         return self._load_as_stock_does(link)
@@ -134,7 +135,8 @@ class Restorer(Role):
         ]
         chief: Any = probes.get(marker.chief)
         # The chief's address may be served by another process by now: this one, for instance.
-        if chief is None or (chief.present and chief.incarnation in ("", marker.chief_incarnation)):
+        is_there = chief is None or (chief.present and chief.incarnation in ("", marker.chief_incarnation))
+        if is_there and marker.state not in (FINISHED, INTERRUPTED):
             active.insert(0, marker.chief)
         if active:
             raise ResilientError(

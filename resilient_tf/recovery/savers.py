@@ -147,6 +147,7 @@ class SaverCalls:
         self._parts.observer.step = self._parts.loader.read_step(connection.link)
         self._parts.loader.restored_name = None
         if self._job.plan.is_chief:
+            self._parts.snapshots.floor = self._parts.snapshots.next_serial()
             self._parts.snapshots.take(connection, patience_secs=0)
 
     def _would_undo_training(self, path: str) -> bool:

@@ -17,15 +17,19 @@ from ..checkpoint.spool import Snapshot, free_bytes
 from ..cluster.disks import check_directory
 from ..errors import CheckpointDirUnreachableError
 from ..log import logger, one_line
-from ..runtime import graphs
 from ..runtime.compat import tf
 from .connection import Connection
 from .journal import Journal
 from .plan import Job
 from .snapshots import Snapshots
 
-Call = Callable[[Callable[[Connection], Any]], Any]
-_STORAGE_ERRORS = (CheckpointDirUnreachableError, OSError, tf.errors.ResourceExhaustedError)
+Call = Callable[..., Any]
+_SURVIVABLE = (
+    CheckpointDirUnreachableError,
+    OSError,
+    tf.errors.ResourceExhaustedError,
+    tf.errors.CancelledError,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,7 +81,7 @@ class Saves:
                 return
             streams = self._snapshots.others_are_stepping and not self._job.coupling.coupled
             errand = self._submit(save, None if streams else self._capture(save), optional=True)
-        except _STORAGE_ERRORS as error:
+        except _SURVIVABLE as error:
             self._note_failure(save, error)
         else:
             errand.outcome.add_done_callback(lambda done: self._note_failure(save, done.exception()))
@@ -154,15 +158,16 @@ class Saves:
             return f"the model's {nbytes:,} bytes exceed the spool's {room:,} (spool_max_bytes, spool_dir)"
         if not job.plan.graph.get_collection(tf.GraphKeys.SAVEABLE_OBJECTS):
             return None
-        own = job.topology.task
         for op in self._snapshots.layout(saver).native:
-            if own is None or graphs.task_of(op.device) not in ("", own, own.rpartition("/")[0]):
-                return f"{op.name} saves an iterator or another opaque value on {op.device or 'the master'}"
+            task = job.placement.task_for(op.device)
+            if task is None or task != job.topology.task:
+                return f"{op.name} saves an iterator or another opaque value on {task or 'another task'}"
         return None
 
-    def _capture(self, save: Save) -> Snapshot:
+    def _capture(self, save: Save, background: bool = False) -> Snapshot:
         snapshot: Snapshot = self._call(
-            lambda connection: self._snapshots.capture(connection, save.saver, save.directory.local_path)
+            lambda connection: self._snapshots.capture(connection, save.saver, save.directory.local_path),
+            background,
         )
         return snapshot
 
@@ -171,7 +176,7 @@ class Saves:
 
         def work() -> str:
             if not held:
-                held.append(self._capture(save))
+                held.append(self._capture(save, background=True))
             return self._commit(save, held[0])
 
         def clean_up() -> None:
@@ -225,7 +230,7 @@ class Saves:
     def _note_failure(self, save: Save, error: BaseException | None) -> None:
         if not isinstance(error, Exception):
             return
-        if isinstance(error, SupersededError) or not isinstance(error, _STORAGE_ERRORS):
+        if isinstance(error, SupersededError) or not isinstance(error, _SURVIVABLE):
             self._fail(error)
             return
         self.last_failure, self._failed_serial = error, self._snapshots.next_serial()

@@ -56,6 +56,9 @@ class Worker(Role):
         _terms_joined.add(marker.term)
         self.parts.journal.run_id = marker.run_id
         self._write_slot(link, marker, Slot(joined=marker.generation))
+        # A regroup that began before the slot was written has not waited for us.
+        if not protocol.is_current(job.board.look(link, slots=False).markers, marker):
+            raise Severed("The chief called a regroup")
         self.joined = marker
         before = self._set_up_for
         if before is not None and before.load != marker.load:
@@ -165,7 +168,7 @@ class Worker(Role):
     def _chief_keeps_no_markers(self, link: Link) -> bool:
         """A stock chief, or one that only restores, initialises the variables and writes no marker."""
         job = self.job
-        samples = {each.task: each for each in job.model.state if job.placement.is_hosted(each.task)}
+        samples = {each.task: each for each in job.hosted_state}
         live = job.inspector.live(link, samples.values())
         return len(live) == len(samples) and not any(job.board.look(link, slots=False).markers.values())
 

@@ -72,14 +72,14 @@ class Link:
     def run(self, fetches: Any, feed_dict: Any = None, options: Any = None, run_metadata: Any = None) -> Any:
         return self.call(lambda: self.session.run(fetches, feed_dict, options, run_metadata))
 
-    def run_side(self, graph: Any, fetches: Any, feed_dict: Any = None) -> Any:
+    def run_side(self, graph: Any, fetches: Any, feed_dict: Any = None, options: Any = None) -> Any:
         with self._lock:
             if self.fault is not None:
                 raise self.fault
             if graph not in self._side_sessions:
                 self._side_sessions[graph] = tf.Session(self._target, graph=graph, config=self._side_config)
             session = self._side_sessions[graph]
-        return self.call(lambda: session.run(fetches, feed_dict))
+        return self.call(lambda: session.run(fetches, feed_dict, options))
 
     def run_on(self, graph: Any, fetches: Any, feed_dict: Any = None) -> Any:
         """Runs on the user's graph or one of ours, unseen by whoever observes the user's steps."""

@@ -145,7 +145,7 @@ def test_a_new_run_name_starts_afresh_and_deletes_nothing(make_cluster):
     cluster.kill("worker:0")
     assert cluster.run(train, (0,), env={"RESILIENT_TF_RUN": "first"})["worker:0"].value["first_step"] >= 30
     assert cluster.run(train, (3,), env={"RESILIENT_TF_RUN": "second"})["worker:0"].value["first_step"] == 0
-    assert list(cluster.disk("worker:0").glob("checkpoints/*/model.ckpt-20.index"))
+    assert list(cluster.disk("worker:0").glob("checkpoints/set-aside/**/model.ckpt-20.index"))
 
 
 def test_a_rollback_is_obeyed_although_the_servers_are_ahead(make_cluster):

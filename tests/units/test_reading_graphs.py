@@ -29,7 +29,7 @@ WORKER = identity.topology_from({"cluster": JOBS, "task": {"type": "worker", "in
             ["/job:chief/task:0"],
             ["/job:chief/task:0", "/job:ps/task:0", "/job:ps/task:1", "/job:worker/task:1"],
         ),
-        (["/job:worker"], ["/job:ps/task:0", "/job:ps/task:1", "/job:worker", "/job:worker/task:1"]),
+        (["/job:worker"], ["/job:ps/task:0", "/job:ps/task:1", "/job:worker/task:0", "/job:worker/task:1"]),
         (["/task:0"], []),
     ],
 )
@@ -101,7 +101,7 @@ def test_work_queues_and_done_queues_are_not_coupling(graph):
 
 NO_DEVICE = (
     "Cannot assign a device for operation w: {{node w}} was explicitly assigned to %s but available "
-    "devices are [ /job:ps/replica:0/task:0/device:CPU:0 ]. Make sure the device specification refers to a valid device."
+    "devices are [ /job:ps/replica:0/task:0/device:CPU:0 ]."
 )
 
 
