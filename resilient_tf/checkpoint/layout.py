@@ -7,9 +7,8 @@ Reading the graph, not the Saver object, covers subclasses, imported meta graphs
 from __future__ import annotations
 
 import dataclasses
+import os
 from typing import Any, Iterable, Mapping
-
-import numpy as np
 
 from ..runtime import graphs
 from ..runtime.compat import tf
@@ -61,10 +60,7 @@ class Assignment:
 
 
 def _strings(tensor: Any) -> list[str]:
-    return [
-        text.decode()
-        for text in np.asarray(tf.get_static_value(graphs.source_of(tensor).outputs[0]), object).ravel()
-    ]
+    return [os.fsdecode(text) for text in graphs.constant(tensor).ravel()]
 
 
 def _entry(key: str, spec: str, tensor: Any, variable: Variable | None) -> Entry:
@@ -150,5 +146,4 @@ def _reads_checkpoint(op: Any) -> bool:
 def built_in_prefixes(parts: Iterable[Assignment]) -> Mapping[Any, str]:
     """The checkpoint that each restore op reads, where the graph fixes it."""
     readers = {entry.tensor.op for part in parts for entry in part.entries}
-    values = {op: tf.get_static_value(op.inputs[0]) for op in readers}
-    return {op: _strings(op.inputs[0])[0] for op, value in values.items() if value is not None}
+    return {op: _strings(op.inputs[0])[0] for op in readers if graphs.constant(op.inputs[0]) is not None}

@@ -16,6 +16,7 @@ from ..policy import check_duration
 from ..storage.redaction import redact
 from ..storage.resolver import PathLike, is_url, normalise, resolve
 from .directory import newest_of_writer
+from .publisher import wait_for_pending_commits
 from .stored.catalog import Catalog
 from .stored.fetch import Checkpoint, examine_once, good_checkpoints, literal
 from .stored.names import without_spare
@@ -30,6 +31,7 @@ _POLL_SECS = 1.0
 # Scripts may save once more just after their session has ended.
 _GRACE_SECS = 2.0
 _SPARE_WAIT_SECS = 2.0
+_PENDING_SECS = 30.0
 _PLACES_KEPT = 32
 
 _places: dict[object, Place] = {}
@@ -54,6 +56,7 @@ def latest_checkpoint(
     place = _place("." if checkpoint_dir == "" else checkpoint_dir, options_from(resilience), latest_filename)
     if os.path.isfile(place.local_path):
         return None
+    wait_for_pending_commits(_PENDING_SECS)
     prefix = newest_of_writer(place)
     if prefix is None:
         checkpoint = _newest(place, place.catalog_for_reader())
@@ -113,6 +116,7 @@ def local_prefix(prefix: PathLike, options: Options) -> str | None:
     if folder.endswith(":"):
         return None
     place = _place(folder or ".", options)
+    wait_for_pending_commits(_PENDING_SECS)
     stores = [place.local_store()] if place.origin else []
     fault = None
     for store in [*stores, place.store()]:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import collections
 import concurrent.futures
+import os
 import threading
 import time
+import weakref
 from typing import Any, Callable
 
 from ..log import logger
@@ -32,6 +34,7 @@ class Publisher:
         self._changed = threading.Condition()
         self._waiting: collections.deque[Errand] = collections.deque()
         self._busy_since: float | None = None
+        _publishers.add(self)
 
     def submit(self, errand: Errand) -> None:
         """Never holds up training for a slow store: a scheduled save that is still waiting is dropped."""
@@ -74,3 +77,13 @@ class Publisher:
                 errand.outcome.set_exception(error)
             else:
                 errand.outcome.set_result(result)
+
+
+_publishers: weakref.WeakSet[Publisher] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_publishers.clear)
+
+
+def wait_for_pending_commits(timeout: float) -> None:
+    """A script that looks for its own newest checkpoint expects a scheduled save to be there, as in stock."""
+    for publisher in list(_publishers):
+        publisher.wait(timeout)

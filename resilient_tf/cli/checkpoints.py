@@ -20,6 +20,7 @@ from ..errors import CheckpointCorruptError, CheckpointDirUnreachableError
 from ..options import Options
 from ..policy import RetryPolicy
 from ..storage.redaction import redact
+from .wording import printable
 
 if TYPE_CHECKING:
     from ..checkpoint.stored.catalog import Catalog
@@ -213,4 +214,4 @@ def _age(secs: float | None) -> str:
 
 
 def _printable(text: str) -> str:
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in redact(text))
+    return printable(redact(text))

@@ -41,7 +41,7 @@ class Coupling:
         queues = _shared_queues(model)
         self.token_queues = [each for each in queues if self.aggregating.intersection(each.enqueues)]
         self.barriers = _barriers([each for each in queues if each not in self.token_queues], bool(override))
-        self.gradients_needed = max((int(tf.get_static_value(op.inputs[1]) or 1) for op in takes), default=0)
+        self.gradients_needed = max((int(graphs.constant(op.inputs[1]) or 1) for op in takes), default=0)
         applies = self._users_of_accumulators(model, r"(Sparse|Resource)?AccumulatorApplyGradient")
         self.local_steps = {model.variable_behind(op.inputs[1]) for op in applies} - {None}
         if override is False:
@@ -102,7 +102,7 @@ def _barriers(queues: list[SharedQueue], known_coupled: bool) -> list[SharedQueu
 
 def _carries_nothing(queue: SharedQueue) -> bool:
     def is_token(tensor: Any) -> bool:
-        value = tf.get_static_value(tensor)
+        value = graphs.constant(tensor.op.inputs[1] if tensor.op.type == "Fill" else tensor)
         return value is not None and len(np.unique(value)) <= 1
 
     def is_used(tensor: Any) -> bool:

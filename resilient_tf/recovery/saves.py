@@ -18,6 +18,7 @@ from ..cluster.disks import check_directory
 from ..errors import CheckpointDirUnreachableError
 from ..log import logger, one_line
 from ..runtime.compat import tf
+from ..storage.resolver import is_url
 from .connection import Connection
 from .journal import Journal
 from .plan import Job
@@ -85,6 +86,9 @@ class Saves:
             self._note_failure(save, error)
         else:
             errand.outcome.add_done_callback(lambda done: self._note_failure(save, done.exception()))
+            if self._job.in_process and not is_url(save.directory.url):
+                # Such scripts often read the files between two steps, with TensorFlow's own readers.
+                self._publisher.wait()
 
     def prepare(self, save: Save, connection: Connection) -> Callable[[], Any]:
         """Captures on this very connection, with no recovery, and returns the commit."""

@@ -42,6 +42,12 @@ def source_of(tensor: Any) -> Any:
     return tensor.op
 
 
+def constant(tensor: Any) -> Any:
+    """The value of a constant, else `None`. Unlike `tf.get_static_value`, it leaves the tensor feedable."""
+    op = source_of(tensor)
+    return tf.make_ndarray(op.get_attr("value")) if op.type == "Const" else None
+
+
 def _reach(ops: Iterable[Any], neighbours: Callable[[Any], Iterable[Any]]) -> list[Any]:
     found = dict.fromkeys(ops)
     pending = list(found)

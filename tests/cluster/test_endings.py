@@ -1,13 +1,14 @@
 """Every job ends, and what follows it starts from the right state."""
 
 import os
+import signal
 import time
 
 import pytest
 
 import resilient_tf as rtf
 from resilient_tf.cli import main
-from resilient_tf.recovery import worker
+from resilient_tf.recovery import preemption, worker
 from resilient_tf.runtime.compat import tf
 
 from .programs import FOREVER, all_step, build, finish, impatient, start, train
@@ -227,3 +228,45 @@ def test_a_job_whose_variables_live_on_the_chief(make_cluster):
 def _on_workers_only(task):
     task.device_setter = tf.train.replica_device_setter(1, "/job:worker", f"/job:worker/task:{task.index}")
     return train(task)
+
+
+def _default_device_setter(task):
+    """Its ops name the worker job but no task."""
+    task.device_setter = tf.train.replica_device_setter(cluster=task.cluster)
+    return train(task, FOREVER, {"own_steps": {"worker:2": 3}})
+
+
+@slow
+def test_a_recovery_does_not_wait_for_a_worker_that_has_finished(make_cluster):
+    cluster = make_cluster(ps=1, workers=3)
+    cluster.start(_default_device_setter)
+    assert cluster.wait_for_exit("worker:2").status == 0
+    all_step(cluster)
+    cluster.reset("ps:0", seconds=0.2)
+    cluster.wait_for_log("worker:1", "recovered in")
+    all_step(cluster)
+    assert finish(cluster).steps_lost == 0
+
+
+def _end_badly(task, how):
+    model = build(task)
+    supervisor = rtf.Supervisor(logdir="checkpoints")
+    sess = supervisor.prepare_or_wait_for_session(task.master)
+    for _ in range(9):
+        sess.run(model["train_op"])
+    if how == "exit":
+        raise SystemExit(1)
+    caught = []
+    signal.signal(signal.SIGTERM, lambda *_: caught.append(True))
+    os.kill(os.getpid(), signal.SIGTERM)
+    while not (caught and preemption.was_signalled()):
+        time.sleep(0.01)
+    supervisor.stop()
+
+
+@slow
+@pytest.mark.parametrize("how", ["exit", "own_sigterm_handler"])
+def test_a_run_that_was_cut_short_is_not_marked_finished(make_cluster, how):
+    cluster = make_cluster(ps=1, workers=1)
+    cluster.run(_end_badly, (how,), check=False)
+    assert cluster.run(train, (0,))["worker:0"].value["first_step"] == 9

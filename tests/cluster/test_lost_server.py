@@ -3,7 +3,10 @@
 import glob
 import os
 import shutil
+import subprocess
+import sys
 import time
+from pathlib import Path
 
 import pytest
 
@@ -237,3 +240,21 @@ def test_a_snapshot_of_another_run_is_never_restored(make_cluster):
     assert spooled(cluster)
     shutil.rmtree(cluster.disk("worker:0") / "checkpoints")
     assert cluster.run(train, (5,))["worker:0"].value["first_step"] == 0
+
+
+@slow
+def test_a_server_may_return_at_a_new_address_under_its_name(tmp_path):
+    isolate = ["unshare", "--map-root-user", "--mount", "--net", "--pid", "--kill-child", "--mount-proc"]
+    if not (shutil.which("unshare") and shutil.which("ip")) or subprocess.call([*isolate, "true"]):
+        pytest.skip("This needs `ip`, and a machine that allows namespaces.")
+    script = Path(__file__).with_name("moving_server.py")
+    ended = subprocess.run(
+        [*isolate, sys.executable, "-m", "resilient_tf", "run", str(script)],
+        cwd=tmp_path,
+        env={**os.environ, "PYTHONPATH": str(script.parents[2])},
+        capture_output=True,
+        text=True,
+        timeout=150,
+    )
+    assert ended.stdout.split() == ["1", "2"], ended.stderr
+    assert "went back to a snapshot at step 1" in ended.stderr

@@ -213,3 +213,21 @@ def test_a_session_that_only_restores_writes_nothing(graph, master, run_dir):
     with rtf.ResilientMonitoredSession(master, checkpoint_dir=run_dir, **silent) as sess:
         assert sess.run(step) == 2
     assert {path.name: path.read_bytes() for path in pathlib.Path(run_dir).iterdir()} == before
+
+
+def test_init_from_checkpoint_warm_starts_a_variable_and_its_average(graph, master, run_dir):
+    train("", run_dir, 0)
+    warm = tf.get_variable("warm", initializer=0.0)
+    tf.train.init_from_checkpoint(run_dir, {"best_loss": warm})
+    follower = tf.Variable(warm.initialized_value())
+    with rtf.ResilientMonitoredSession(master) as sess:
+        assert sess.run([warm, follower]) == [float("inf")] * 2
+
+
+def test_the_script_finds_its_own_scheduled_save(graph, master, run_dir):
+    advance = tf.train.get_or_create_global_step().assign_add(1)
+    latest = rtf.latest_checkpoint if master else tf.train.latest_checkpoint
+    with rtf.ResilientMonitoredSession(master, checkpoint_dir=run_dir, save_checkpoint_steps=1) as sess:
+        for _ in range(3):
+            step = sess.run(advance)
+            assert latest(run_dir) == f"{run_dir}/model.ckpt-{step}"

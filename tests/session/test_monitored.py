@@ -248,3 +248,37 @@ def test_a_closed_session_refuses_to_run_and_to_close_again(master):
     with pytest.raises(RuntimeError, match="already closed"):
         sess.close()
     assert not advance.graph.finalized
+
+
+def test_a_global_variable_may_be_left_to_local_init_op(server_master):
+    step, _ = counter()
+    late = tf.get_variable("late", initializer=5)
+    ready = tf.report_uninitialized_variables([step])
+    scaffold = tf.train.Scaffold(
+        step.initializer, local_init_op=late.initializer, ready_for_local_init_op=ready
+    )
+    with rtf.ResilientMonitoredSession(server_master, scaffold=scaffold) as sess:
+        assert sess.run(late) == 5
+
+
+def test_a_start_that_failed_is_not_adopted(server_master):
+    step, _ = counter()
+    forgotten = tf.get_variable("forgotten", initializer=5)
+    with pytest.raises(RuntimeError, match="forgotten"):
+        rtf.ResilientMonitoredSession(server_master, scaffold=tf.train.Scaffold(step.initializer))
+    mended = tf.train.Scaffold([step.initializer, forgotten.initializer])
+    with rtf.ResilientMonitoredSession(server_master, scaffold=mended) as sess:
+        assert sess.run(forgotten) == 5
+
+
+def test_a_replayed_hook_may_wait_for_a_queue_runner(server_master):
+    _, advance = counter()
+    item, seen = tf.train.range_input_producer(1).dequeue(), []
+
+    class Peek(tf.train.SessionRunHook):
+        def after_create_session(self, session, coord):
+            seen.append(session.run(item))
+
+    with inject(), rtf.ResilientMonitoredSession(server_master, hooks=[Peek()]) as sess:
+        sess.run(advance)
+    assert seen == [0, 0]

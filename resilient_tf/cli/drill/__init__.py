@@ -18,6 +18,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ...testing import linux
+from ..wording import printable
 from .rehearsal import RECOVERED, Outcome, Plan, Rehearsal
 from .scenarios import SCENARIOS
 
@@ -81,7 +82,7 @@ def _plan(args: argparse.Namespace) -> Plan:
 
 
 def _printable(text: str) -> str:
-    return "".join(char if char.isprintable() or char == "\n" else " " for char in text)
+    return "\n".join(map(printable, text.split("\n")))
 
 
 def _passed(name: str, outcome: Outcome) -> bool:
