@@ -84,6 +84,8 @@ class SaveLayout:
         """Save ops that have to run: variants cannot be fetched, nor private variables sliced."""
         self.covered: set[Any] = set()
         """The variable and table ops whose state is saved."""
+        self.contents: set[Any] = set()
+        """Equal for two Savers that store the same things under the same names."""
         if saver_def is None:
             return
         end = model.graph.as_graph_element(saver_def.save_tensor_name).op
@@ -98,6 +100,7 @@ class SaveLayout:
             for key, spec, tensor in zip(_strings(keys), _strings(specs), tensors)
         ]
         self.covered.update(entry.variable.op for entry in entries if entry.variable)
+        self.contents.update((entry.key, entry.box, entry.variable) for entry in entries)
         exports = [graphs.source_of(tensor) for tensor in tensors]
         self.covered.update(graphs.source_of(each.inputs[0]) for each in exports if is_export(each))
         if any(

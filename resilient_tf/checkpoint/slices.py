@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import threading
 import time
@@ -11,7 +10,6 @@ from typing import Any, Callable, Iterator
 import numpy as np
 
 from ..runtime import graphs, mirror
-from ..runtime.calls import in_parallel
 from ..runtime.compat import tf
 from ..runtime.link import Link
 from ..runtime.model import Model, Variable
@@ -21,7 +19,6 @@ SLICE_BYTES = 16 << 20
 # A transfer starts with slices this much smaller, and grows them while they are quick.
 _FIRST_SLICE_DIVISOR = 16
 _QUICK_SECS = 0.25
-_WRITERS = 2
 
 
 def is_big(variable: Variable | None) -> bool:
@@ -68,7 +65,11 @@ class _SliceOps:
                 raw.AssignVariableOp(resource=handle, value=target),
                 raw.Assign(ref=target, value=tf.zeros([0], dtype), validate_shape=False).op,
             ]
-        blank = tf.fill(self.size, tf.zeros([], dtype))
+        if dtype == tf.float32 and max(variable.shape) < 2**31:
+            # It spares writing the memory twice, but is not there for every type and size.
+            blank = raw.Empty(shape=tf.cast(self.size, tf.int32), dtype=dtype)
+        else:
+            blank = tf.fill(self.size, tf.zeros([], dtype))
         self.allocate = raw.Assign(ref=target, value=blank, validate_shape=False).op
         self.write = raw.StridedSliceAssign(
             ref=target,
@@ -113,15 +114,10 @@ class Slicer:
         ops, shape = self._ops_for(variable), variable.shape
         assert shape is not None
         link.run_side(self._graph, ops.allocate, {ops.size: shape})
-        pending = list(boxes(shape, lambda: max(1, SLICE_BYTES // variable.dtype.size)))
-
-        def write_share(share: list[Box]) -> None:
-            for start, size in share:
-                op = ops.write_rows if len(shape) > 1 and size[1:] == shape[1:] else ops.write
-                feeds = {ops.start: start, ops.size: size, ops.values: values_in((start, size))}
-                link.run_side(self._graph, op, feeds)
-
-        in_parallel([functools.partial(write_share, pending[i::_WRITERS]) for i in range(_WRITERS)])
+        for start, size in boxes(shape, lambda: max(1, SLICE_BYTES // variable.dtype.size)):
+            op = ops.write_rows if len(shape) > 1 and size[1:] == shape[1:] else ops.write
+            feeds = {ops.start: start, ops.size: size, ops.values: values_in((start, size))}
+            link.run_side(self._graph, op, feeds)
         for op in ops.finish:
             link.run_side(self._graph, op)
 

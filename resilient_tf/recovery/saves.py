@@ -213,7 +213,7 @@ class Saves:
     def _record(self, save: Save, serial: int, step: int | None, commit: Callable[..., str]) -> str:
         began, definition = time.monotonic(), save.saver.saver_def
         # A partial Saver's checkpoint does not supersede the snapshots.
-        is_main = save.directory is self._job.plan.directory and save.saver is self._snapshots.saver
+        is_main = save.directory is self._job.plan.directory and self._snapshots.is_like_ours(save.saver)
         prefix = commit(
             save.name,
             Stamp(self._snapshots.run_id, self.run_name, serial if is_main else self.committed_serial),

@@ -69,6 +69,11 @@ class Snapshots:
                 )
             return self._layouts[saver]
 
+    def is_like_ours(self, saver: Any) -> bool:
+        """Scripts often save with a second Saver of the same variables. That is a snapshot too."""
+        ours, theirs = self.layout(self.saver), self.layout(saver)
+        return saver is self.saver or (ours.contents == theirs.contents and self.saver is not None)
+
     def remainder(self) -> Remainder:
         with self._lock:
             if self._remainder is None:
@@ -158,7 +163,7 @@ class Snapshots:
     def _capture(
         self, connection: Connection, saver: Any, folder: str, patience: float, optional: bool
     ) -> Snapshot:
-        is_snapshot = self.enabled and saver is self.saver
+        is_snapshot = self.enabled and self.is_like_ours(saver)
         layout, remainder = self.layout(saver), self.remainder() if is_snapshot else None
         link, gate = connection.link, connection.gate
         streams = self.others_are_stepping and not self._job.coupling.coupled

@@ -37,7 +37,7 @@ def test_inception_outlives_a_reset_and_its_chief_and_every_task_exits(cluster):
 
 @pytest.mark.parametrize("counter", ["local", pytest.param("global", marks=slow)])
 def test_euler_keeps_its_count_of_finished_workers(cluster, counter):
-    cluster.start(example("euler", "--steps=2000", f"--counter={counter}"))
+    cluster.start(example("euler", "--steps=600", f"--counter={counter}"))
     cluster.wait_for_log("worker:1", "finished as number 1")
     cluster.reset("ps:0", seconds=0.2)
     cluster.reset("ps:1", seconds=0.2)

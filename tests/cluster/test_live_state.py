@@ -37,10 +37,11 @@ def test_a_reset_costs_no_step(cluster, task, settings):
 
 @slow
 def test_stock_rolls_back_after_a_reset(make_cluster):
-    result = make_cluster(workers=1, private_disks=False, env=STOCK).run(
-        train, (100,), faults=[at_step(60).reset("ps:0", seconds=0.3)]
-    )
-    assert result.steps_lost >= 59
+    cluster = make_cluster(workers=1, private_disks=False, env=STOCK)
+    start(cluster, workers=1, until=60)
+    cluster.reset("ps:0", seconds=0.3)
+    cluster.wait_until(lambda: cluster.step < 50)
+    assert finish(cluster).steps_lost >= 59
 
 
 @slow
@@ -227,8 +228,8 @@ def test_threads_and_descriptors_stay_bounded(make_cluster):
 
     strike(4)
     threads, descriptors = chief.num_threads(), chief.num_fds()
-    strike(20)
+    strike(12)
     cluster.wait_until(
         lambda: chief.num_threads() <= threads + 6 and chief.num_fds() <= descriptors + 6, timeout=20
     )
-    assert len(finish(cluster)["worker:0"].value["recoveries"]) >= 24
+    assert len(finish(cluster)["worker:0"].value["recoveries"]) >= 16

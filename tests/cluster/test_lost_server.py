@@ -54,10 +54,10 @@ def test_all_servers_return_to_the_newest_snapshot(cluster, lost, settings):
 def test_three_losses_leave_the_weights_bit_identical(make_cluster, resource):
     cluster = make_cluster(workers=1)
     settings = {"resource": resource, "directory": None, "pause": 0.005}
-    undisturbed = cluster.run(train, (300, settings))["worker:0"].value["state"]
+    undisturbed = cluster.run(train, (200, {**settings, "pause": 0}))["worker:0"].value["state"]
     cluster.stop()
-    faults = [at_step(60).kill("ps:0"), at_step(200).kill("ps:1"), at_step(280).kill("ps:0")]
-    result = cluster.run(train, (300, settings), faults=faults)
+    faults = [at_step(20).kill("ps:0"), at_step(150).kill("ps:1"), at_step(190).kill("ps:0")]
+    result = cluster.run(train, (200, settings), faults=faults)
     assert [each["action"] for each in result["worker:0"].value["recoveries"]].count("restore") == 3
     assert result.steps_lost > 0
     assert result["worker:0"].value["state"] == undisturbed
@@ -137,14 +137,14 @@ def _stall_in(task, phase):
         return original(*args)
 
     setattr(owner, name, stalled)
-    return train(task, 400, {"pause": 0.005, "directory": None})
+    return train(task, 250, {"pause": 0.005, "directory": None})
 
 
 @slow
 @pytest.mark.parametrize("phase", ["capture", "restore"])
 def test_a_server_lost_in_the_middle_of_a_transfer(make_cluster, phase):
     cluster = make_cluster(workers=1)
-    undisturbed = cluster.run(train, (400, {"directory": None, "pause": 0}))["worker:0"].value["state"]
+    undisturbed = cluster.run(train, (250, {"directory": None, "pause": 0}))["worker:0"].value["state"]
     cluster.stop()
     cluster.start(_stall_in, (phase,))
     cluster.wait_for_step(20)

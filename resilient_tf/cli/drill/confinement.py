@@ -58,7 +58,7 @@ class Confinement:
     def _calls_that_write(self) -> list[tuple[Any, str, tuple[str, ...]]]:
         from ...monitored import ResilientMonitoredSession
         from ...patching import install
-        from ...runtime.compat import tf
+        from ...runtime.compat import tensorflow, tf
         from ...supervisor import Supervisor
 
         stock_supervisor = tf.train.Supervisor
@@ -83,8 +83,6 @@ class Confinement:
             (os, "makedirs", ("name",)),
             (shutil, "rmtree", ("path",)),
         ]
-        import tensorflow
-
         for gfile in {tf.io.gfile, tensorflow.io.gfile}:
             calls += [(gfile, name, ("path",)) for name in ("makedirs", "mkdir", "rmtree", "remove")]
             calls += [(gfile, "copy", ("dst",)), (gfile, "rename", ("src", "dst"))]
