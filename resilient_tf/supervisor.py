@@ -78,16 +78,28 @@ class Supervisor(compat.StockSupervisor):
         self._directory = directory = open_directory(logdir, self._options, is_chief)
         if directory is not None and is_chief:
             arguments["logdir"] = directory.local_path
-            if saver is not None and save_model_secs:
+            if summary_writer is _DEFAULT:
                 # Stock opens its event file there at once.
-                directory.open_for_writing()
-        super().__init__(**arguments)
+                directory.prepare()
+        try:
+            super().__init__(**arguments)
+        except tf.errors.OpError:
+            if directory is not None and is_chief:
+                directory.open_for_writing()  # For its error, which names the fix.
+            raise
         self._stock_manager = super().session_manager
         compat.use_manager(self, _Manager(self._stock_manager, self._create_session))
 
     @property
     def session_manager(self) -> Any:
         return self._stock_manager or super().session_manager
+
+    def start_standard_services(self, sess: Any) -> Any:
+        # Not earlier: an evaluator starts no services, and must leave the directory to the trainer.
+        if self._session is not None and self._session.keeper.job.plan.schedule is not None:
+            assert self._directory is not None
+            self._directory.open_for_writing()
+        return super().start_standard_services(sess)
 
     def start_queue_runners(self, sess: Any, queue_runners: Any = None) -> Any:
         if self._session is not None:

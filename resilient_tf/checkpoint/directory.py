@@ -76,7 +76,7 @@ class RunDirectory:
         self._damaged: set[str] = set()
         self._commits = 0
         self._newest_prefix: str | None = None
-        self._is_writer = self._is_finished = False
+        self.is_claimed = self._is_writer = self._is_finished = False
 
     def holds(self, directory_path: PathLike) -> bool:
         """Whether this is the path as typed, the working copy or the URL."""
@@ -90,18 +90,30 @@ class RunDirectory:
             return not is_url(other) and os.path.samefile(other, self.local_path)
         return False
 
+    def prepare(self) -> None:
+        """Sets up the working copy, and leaves the directory with whichever chief has it."""
+        place = self._place
+        if self._is_writer:
+            return
+        resolve_checkpoint_dir(place.typed, place.options.root or "")  # For its warning.
+        with self._lock, self._explaining_local_errors():
+            self._claim.prepare(self._hasty_store(_PROBE_SECS))
+            if place.has_copy:
+                record = Catalog(place.store(self._cancelled), place.state_file)
+                place.working_copy().bind(
+                    record, self._claim.directory_id, place.options.run, place.is_private
+                )
+            self._is_writer = True
+
     def open_for_writing(self) -> None:
         """Shows that the directory can be written, and takes it over from any older chief."""
-        place = self._place
-        resolve_checkpoint_dir(place.typed, place.options.root or "")  # For its warning.
-        probe, store = self._hasty_store(_PROBE_SECS), place.store(self._cancelled)
+        place, probe = self._place, self._hasty_store(_PROBE_SECS)
+        self.prepare()
         with self._lock, self._explaining_local_errors():
-            self._claim.prepare(probe)
-            with self._binding_working_copy(store):
-                self._claim.take(probe)
+            self._claim.take(probe)
             FINISHED.remove(probe, place.state_file)
-            self._publisher(store).clear_debris()
-            self._is_writer, self._is_finished = True, False
+            self._publisher(place.store(self._cancelled)).clear_debris()
+            self.is_claimed, self._is_finished = True, False
         _writers[os.getpid(), self.url, place.state_file] = self
         if self._mirror is not None:
             self._mirror.stop()
@@ -215,7 +227,7 @@ class RunDirectory:
 
     def sync(self) -> None:
         """Sends the working copy's other files now. A failure only warns."""
-        if self._mirror is not None and self._is_writer:
+        if self._mirror is not None and self.is_claimed:
             self._mirror.sync()
 
     def close(self) -> None:
@@ -315,7 +327,7 @@ class RunDirectory:
         if not self._lock.acquire(timeout=-1 if patient else _PROBE_SECS):
             raise CheckpointDirUnreachableError(f"A commit to {self.shown_url} is still under way.")
         try:
-            if not self._is_writer:
+            if not self.is_claimed:
                 self.open_for_writing()
             yield store
         finally:

@@ -198,7 +198,7 @@ class Lifecycle:
             return
         self._flush_summaries()
         plan.directory.sync()
-        if ending == FINISHED and (plan.schedule is not None or self._parts.saves.committed_serial):
+        if ending == FINISHED and plan.directory.is_claimed:
             if process.is_under_run:
                 # The script may open another session, and its evaluators should wait for that.
                 process.at_end(("finished", plan.directory.url), _if_clean(plan.directory.mark_finished))

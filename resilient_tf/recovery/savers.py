@@ -76,9 +76,9 @@ class SaverCalls:
         saves = self._parts.saves
         folder, base = os.path.split(os.fsdecode(save_path))
         state_file = latest_filename or "checkpoint"
-        is_refused = os.path.dirname(state_file) or (global_step is None and base == state_file)
-        if is_refused or (write_state and not self._job.plan.is_chief):
-            # Stock has the errors for bad names, and a worker must not take the directory from its chief.
+        is_odd = os.path.dirname(state_file) or (global_step is None and base in ("", state_file))
+        if is_odd or (write_state and not self._job.plan.is_chief):
+            # Stock knows what to do with odd names, and a worker must not take the directory from its chief.
             arguments = (
                 global_step,
                 latest_filename,

@@ -31,8 +31,9 @@ class ResilientSession(compat.HollowSession):
         self._close_is_deferred = False
         self._token_closes = {op for queue in job.coupling.queues for op in queue.closes}
         savers.divert_calls_with(ResilientSession)
-        if plan.is_chief and plan.directory is not None and plan.schedule is None and job.model.trains:
-            plan.directory.open_for_writing()
+        if plan.is_chief and plan.directory is not None and not job.only_restores:
+            # It may yet be an evaluator, so it takes the directory from a trainer only by saving.
+            plan.directory.prepare()
         self.lifecycle.start()
 
     def run(self, fetches: Any, feed_dict: Any = None, options: Any = None, run_metadata: Any = None) -> Any:

@@ -12,6 +12,8 @@ from typing import Any, Callable
 HOST = "127.0.0.1"
 _CHUNK_BYTES = 1 << 18
 _THROTTLED_CHUNK_SECS = 0.02
+# The first bytes may belong to a call whose failure TensorFlow ignores. By then a step's call is waiting too.
+_RESET_DELAY_SECS = 0.15
 
 
 def reserve_port() -> socket.socket:
@@ -69,6 +71,9 @@ class _End(asyncio.BufferedProtocol):
     def buffer_updated(self, nbytes: int) -> None:
         if self.other is None or self.forgotten:
             return
+        if self._proxy.resetting:
+            asyncio.get_event_loop().call_later(_RESET_DELAY_SECS, self.reset)
+            return
         self.other.transport.write(bytes(self._proxy.buffer[:nbytes]))
         if self._proxy.bytes_per_sec:
             self.hold("throttle", True)
@@ -87,7 +92,7 @@ class _End(asyncio.BufferedProtocol):
         self._proxy.ends.discard(self)
         if self._inbound:
             self._connecting.cancel()
-        if self.other and (exc or self.forgotten):
+        if self.other and (exc or self.forgotten or self._proxy.resetting):
             self.other.reset()
         elif self.other:
             self.other.transport.close()
@@ -167,7 +172,10 @@ class Proxy:
         return self._free_at[inbound]
 
     def reset(self) -> None:
+        """Strikes each connection with a call on it, since gRPC may redial an idle one unnoticed."""
         self.resetting = True
+
+    def _reset_all(self) -> None:
         for end in list(self.ends):
             end.reset()
 
@@ -183,6 +191,8 @@ class Proxy:
 
     def heal(self, kind: str) -> None:
         if kind == "reset":
+            if self.resetting:
+                self._reset_all()
             self.resetting = False
         elif kind == "throttle":
             self.bytes_per_sec = 0.0
@@ -199,6 +209,7 @@ class Proxy:
         self.lose_target()
         self._holder.close()
         self.reset()
+        self._reset_all()
 
 
 class Network:

@@ -39,7 +39,7 @@ def keeps_going(cluster, workers=2):
 @pytest.mark.parametrize("job", JOBS)
 def test_a_reset_a_killed_worker_and_a_killed_chief_cost_no_step(cluster, job):
     start(cluster, **job)
-    cluster.reset("ps:0", seconds=0.2)
+    cluster.reset("ps:0", seconds=0.3)
     cluster.wait_for_log("worker:1", "regrouped")
     keeps_going(cluster)
     cluster.restart("worker:1")
@@ -52,6 +52,7 @@ def test_a_reset_a_killed_worker_and_a_killed_chief_cost_no_step(cluster, job):
     assert "threads still running" not in result["worker:0"].log
 
 
+@slow
 @pytest.mark.parametrize("job", JOBS)
 def test_a_killed_server_and_a_second_fault_in_the_middle(cluster, job):
     start(cluster, **job)
@@ -61,7 +62,7 @@ def test_a_killed_server_and_a_second_fault_in_the_middle(cluster, job):
     keeps_going(cluster)
     cluster.kill("worker:1")
     cluster.restart("ps:1")
-    cluster.reset("ps:0", seconds=0.2)
+    cluster.reset("ps:0", seconds=0.3)
     cluster.restart("worker:1")
     keeps_going(cluster)
     restores = [
@@ -75,7 +76,7 @@ def test_a_killed_server_and_a_second_fault_in_the_middle(cluster, job):
 def test_the_barrier_still_holds_after_regroups(cluster):
     start(cluster, coupling="barrier")
     for count in range(1, 4):
-        cluster.reset("ps:0", seconds=0.2)
+        cluster.reset("ps:0", seconds=0.3)
         cluster.wait_until(lambda: cluster.result()["worker:1"].log.count("regrouped") >= count)  # noqa: B023
         keeps_going(cluster)
     cluster.kill("worker:1")
@@ -106,14 +107,15 @@ def test_a_barrier_job_goes_on_through_a_saturated_link_with_resets(cluster):
     start(cluster, coupling="barrier", wrapper="supervisor", directory=None, arguments={"saver": None})
     cluster.throttle("ps:0", 40_000)
     for count in (1, 2):
-        cluster.reset("ps:0", seconds=0.2)
+        cluster.reset("ps:0", seconds=0.3)
         cluster.wait_until(lambda: cluster.result()["worker:1"].log.count("regrouped") >= count)  # noqa: B023
         all_step(cluster)
     cluster.heal("ps:0")
     assert finish(cluster).steps_lost == 0
 
 
-@pytest.mark.parametrize("backups", [0, pytest.param(1, marks=slow)])
+@slow
+@pytest.mark.parametrize("backups", [0, 1])
 def test_synchronous_training_goes_on_without_a_dead_worker(make_cluster, backups):
     workers = 2 + backups
     cluster = make_cluster(ps=1, workers=workers)
@@ -125,6 +127,7 @@ def test_synchronous_training_goes_on_without_a_dead_worker(make_cluster, backup
     assert finish(cluster).steps_lost == 0
 
 
+@slow
 def test_a_peer_that_never_comes_is_named_with_the_blocking_op(make_cluster):
     cluster = make_cluster(ps=1, env=impatient(4))
     start(cluster, only=["ps:0", "worker:0"], coupling="barrier")
@@ -162,7 +165,7 @@ def test_local_init_goes_on_without_a_peer_that_has_finished(make_cluster):
     cluster = make_cluster(ps=1)
     cluster.start(_start_barrier_only)
     assert cluster.wait_for_exit("worker:1").status == 0
-    cluster.reset("ps:0", seconds=0.2)
+    cluster.reset("ps:0", seconds=0.3)
     assert cluster.wait()["worker:0"].value == [False, 7]
 
 

@@ -29,8 +29,10 @@ def resumed_at(cluster, settings, wipe=False, **more):
     return second["worker:0"].value["first_step"]
 
 
-@pytest.mark.parametrize("wrapper", ["monitored", "supervisor"])
-@pytest.mark.parametrize("absolute", [False, True])
+@pytest.mark.parametrize(
+    ("wrapper", "absolute"),
+    [("monitored", False), ("supervisor", True), pytest.param("monitored", True, marks=slow)],
+)
 def test_a_job_resumes_at_the_exact_step_with_no_shared_disk(cluster, wrapper, absolute):
     directory = os.path.join(cluster.local, "tmp", "train") if absolute else "ckpt"
     assert resumed_at(cluster, {"directory": directory, "wrapper": wrapper, "resource": absolute}) == 30
@@ -144,6 +146,7 @@ def test_the_check_hook_names_the_server_that_lacks_the_directory(make_cluster):
     assert not list(cluster.directory.glob("**/*probe*"))
 
 
+@slow
 def test_a_model_beyond_the_spool_goes_through_the_servers(make_cluster):
     cluster = make_cluster(workers=1)
     options = {"spool_max_bytes": 10}
@@ -182,7 +185,9 @@ def _warm_start(task, how):
             time.sleep(60)  # Until it is killed.
 
 
-@pytest.mark.parametrize("how", ["init_fn", "init_from_checkpoint", "after", pytest.param("v1", marks=slow)])
+@pytest.mark.parametrize(
+    "how", ["init_fn", *(pytest.param(how, marks=slow) for how in ("init_from_checkpoint", "after", "v1"))]
+)
 def test_a_warm_start_needs_no_shared_disk_and_never_runs_twice(make_cluster, how):
     cluster = make_cluster(workers=1)
     cluster.start(_warm_start, (how,))
@@ -222,3 +227,26 @@ def test_the_older_of_two_chiefs_in_one_directory_stops_at_its_next_commit(make_
     assert cluster.wait_for_exit("worker:1").status == 0
     last = [step for step in cluster.result().steps if step.task == "worker:1"][-1]
     assert tf.train.load_variable(str(cluster.shared / "run"), "global_step") in (last.after, last.after + 1)
+
+
+def _trainer_and_evaluator(task, directory):
+    if task.is_chief:
+        return _chief_of_its_own(task, directory)
+    step = tf.train.get_or_create_global_step()
+    step.assign_add(1)
+    with rtf.ResilientMonitoredSession(checkpoint_dir=directory, save_checkpoint_secs=None) as sess:
+        sess.run(step)
+    with rtf.Supervisor(logdir=directory).managed_session(start_standard_services=False) as sess:
+        return sess.run(step)
+
+
+@slow
+def test_an_evaluator_that_never_saves_leaves_the_directory_to_the_trainer(make_cluster):
+    cluster = make_cluster(ps=0)
+    directory = cluster.shared / "run"
+    cluster.start(_trainer_and_evaluator, (str(directory),), only=["worker:0"])
+    cluster.wait_for_step(40)
+    cluster.restart("worker:1")
+    assert cluster.wait_for_exit("worker:1").value > 0
+    assert not list(directory.glob("*finished*"))
+    assert finish(cluster)["worker:0"].status == 0

@@ -56,6 +56,7 @@ def test_a_server_stays_between_two_sessions_and_after_a_crash(make_cluster):
     assert cluster.wait_for_exit("ps:0").status == 0
 
 
+@slow
 def test_a_late_worker_learns_that_the_job_is_over(make_cluster):
     cluster = make_cluster(ps=1, setup=_short_wait_for_follow_ups)
     cluster.start(train, (FOREVER, {"own_steps": {"worker:0": 10}}), only=["ps:0", "worker:0"])
@@ -77,6 +78,7 @@ def test_a_worker_that_starts_just_before_the_next_chief_joins_it(make_cluster):
     assert "Resuming from checkpoint" in finish(cluster)["worker:0"].log
 
 
+@slow
 def test_a_server_that_never_starts_is_named(make_cluster):
     cluster = make_cluster(workers=1, env=impatient(1))
     start(cluster, only=["ps:0", "worker:0"])
@@ -85,6 +87,7 @@ def test_a_server_that_never_starts_is_named(make_cluster):
     assert f"/job:ps/task:1 ({cluster.address('ps:1')})" in error
 
 
+@slow
 def test_a_worker_whose_chief_never_starts_raises_what_stock_does(make_cluster):
     cluster = make_cluster(ps=1)
     start(cluster, only=["ps:0", "worker:1"], arguments={"max_wait_secs": 1})
@@ -110,6 +113,7 @@ def test_close_is_bounded_when_a_server_is_away(cluster, fault):
     assert "was not told" in result["worker:1"].log
 
 
+@slow
 @pytest.mark.parametrize("restart_servers", [True, False])
 def test_a_stray_worker_cannot_update_the_next_run(make_cluster, restart_servers):
     cluster = make_cluster(ps=1)
@@ -132,6 +136,7 @@ def _poison(task):
         raise FloatingPointError
 
 
+@slow
 def test_a_state_with_nan_is_not_adopted(make_cluster):
     cluster = make_cluster(workers=1)
     assert cluster.run(_poison, check=False)["worker:0"].status == 1
@@ -140,6 +145,7 @@ def test_a_state_with_nan_is_not_adopted(make_cluster):
     assert result["worker:0"].value["first_step"] == 0
 
 
+@slow
 def test_a_new_run_name_starts_afresh_and_deletes_nothing(make_cluster):
     cluster = make_cluster(workers=1)
     start(cluster, workers=1, env={"RESILIENT_TF_RUN": "first"}, arguments={"save_checkpoint_steps": 10})
@@ -149,6 +155,7 @@ def test_a_new_run_name_starts_afresh_and_deletes_nothing(make_cluster):
     assert list(cluster.disk("worker:0").glob("checkpoints/set-aside/**/model.ckpt-20.index"))
 
 
+@slow
 def test_a_rollback_is_obeyed_although_the_servers_are_ahead(make_cluster):
     cluster = make_cluster(workers=1)
     cluster.start(train, (FOREVER, {"arguments": {"save_checkpoint_steps": 100}}))
@@ -169,6 +176,7 @@ def _evaluate(task, directory):
         return sess.run(step)
 
 
+@slow
 def test_an_evaluation_does_not_overwrite_a_live_run(make_cluster):
     cluster = make_cluster(ps=1)
     cluster.start(_evaluate, (str(cluster.shared / "run"),), only=["ps:0", "worker:0"])
@@ -242,7 +250,7 @@ def test_a_recovery_does_not_wait_for_a_worker_that_has_finished(make_cluster):
     cluster.start(_default_device_setter)
     assert cluster.wait_for_exit("worker:2").status == 0
     all_step(cluster)
-    cluster.reset("ps:0", seconds=0.2)
+    cluster.reset("ps:0", seconds=0.3)
     cluster.wait_for_log("worker:1", "recovered in")
     all_step(cluster)
     assert finish(cluster).steps_lost == 0

@@ -26,7 +26,7 @@ def saved(directory, name="global_step"):
 
 
 def test_inception_outlives_a_reset_and_its_chief_and_every_task_exits(cluster):
-    faults = [at_step(40).reset("ps:0", seconds=0.2), at_step(80).kill("worker:0")]
+    faults = [at_step(40).reset("ps:0", seconds=0.3), at_step(80).kill("worker:0")]
     env = {**PS_EXIT, "RESILIENT_TF_ROOT": cluster.shared}
     result = cluster.run(example("inception", "--steps=120"), faults=faults, env=env)
     assert result.steps_lost == 0
@@ -35,12 +35,13 @@ def test_inception_outlives_a_reset_and_its_chief_and_every_task_exits(cluster):
     assert abs(saved(cluster.shared / "imagenet_train", "weights/ExponentialMovingAverage") - 1).max() < 0.3
 
 
-@pytest.mark.parametrize("counter", ["local", pytest.param("global", marks=slow)])
+@slow
+@pytest.mark.parametrize("counter", ["local", "global"])
 def test_euler_keeps_its_count_of_finished_workers(cluster, counter):
     cluster.start(example("euler", "--steps=600", f"--counter={counter}"))
     cluster.wait_for_log("worker:1", "finished as number 1")
-    cluster.reset("ps:0", seconds=0.2)
-    cluster.reset("ps:1", seconds=0.2)
+    cluster.reset("ps:0", seconds=0.3)
+    cluster.reset("ps:1", seconds=0.3)
     cluster.wait_for_log("worker:0", "recovered in")
     cluster.restart("worker:0")
     result = cluster.wait()
@@ -57,7 +58,7 @@ def _pretrain(directory):
 
 def test_object_detection_warm_starts_and_trains_through_resets(cluster):
     _pretrain(cluster.disk("worker:0"))
-    faults = [at_step(40).reset("ps:0", seconds=0.2), at_step(80).reset("ps:1", seconds=0.2)]
+    faults = [at_step(40).reset("ps:0", seconds=0.3), at_step(80).reset("ps:1", seconds=0.3)]
     result = cluster.run(example("object_detection", "--fine_tune_checkpoint=pretrained"), faults=faults)
     directory = cluster.disk("worker:0") / "training"
     assert result.steps_lost == 0
@@ -87,7 +88,7 @@ def test_slim_resumes_from_a_root_whose_scheme_tensorflow_lacks(make_cluster, s3
 
 
 def test_cnn_benchmarks_regroups_with_no_saver(cluster):
-    faults = [at_step(40).kill("worker:1"), at_step(80).reset("ps:0", seconds=0.2), at_step(120).kill("ps:1")]
+    faults = [at_step(40).kill("worker:1"), at_step(80).reset("ps:0", seconds=0.3), at_step(120).kill("ps:1")]
     result = cluster.run(example("cnn_benchmarks"), faults=faults, env=PS_EXIT)
     assert [fault.steps_lost for fault in result.faults[:2]] == [0, 0]
     assert result.step >= 200
@@ -137,7 +138,7 @@ def test_an_estimator_loses_no_step_and_is_evaluated_and_exported(make_cluster, 
     script = cluster.shared / "estimator.py"
     script.write_text(textwrap.dedent(ESTIMATOR))
     env = {"RESILIENT_TF_ROOT": cluster.shared / "root"}
-    result = cluster.run(Script(script), faults=[at_step(60).reset("ps:0", seconds=0.2)], env=env)
+    result = cluster.run(Script(script), faults=[at_step(60).reset("ps:0", seconds=0.3)], env=env)
     assert result.steps_lost == 0
     assert saved(cluster.shared / "root" / "model") == 150
     exporter = "evaluator:0" if "evaluator" in jobs else "master:0"

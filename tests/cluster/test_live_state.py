@@ -83,6 +83,7 @@ def test_a_connection_that_stays_dead_after_a_silence_is_cut(cluster, task):
     assert finish(cluster).steps_lost == 0
 
 
+@slow
 @pytest.mark.parametrize("fault", ["silence", "kill"])
 def test_it_gives_up_at_the_deadline_and_names_the_task(make_cluster, fault):
     cluster = make_cluster(workers=1, env=impatient(2))
@@ -124,6 +125,7 @@ def test_a_slow_step_is_never_cancelled(make_cluster):
     assert make_cluster(ps=1, workers=1).run(_slow_step)["worker:0"].value == [1, []]
 
 
+@slow
 def test_a_worker_waits_for_a_late_chief_and_a_late_server(cluster):
     start(cluster, only=["ps:0", "worker:1"])
     cluster.wait_for_log("worker:1", f"/job:ps/task:1 ({cluster.address('ps:1')}), which refuses")
@@ -199,6 +201,7 @@ def test_a_bug_reaches_the_caller_with_no_retry(make_cluster):
     assert retries == 0
 
 
+@slow
 def test_ctrl_c_ends_a_blocked_step_and_the_next_chief_restarts(make_cluster):
     cluster = make_cluster(workers=1)
     start(cluster, workers=1)
@@ -222,7 +225,7 @@ def test_threads_and_descriptors_stay_bounded(make_cluster):
     def strike(times):
         for index in range(times):
             recoveries = cluster.result()["worker:0"].log.count("recovered in")
-            cluster.reset("ps:0", seconds=0.1) if index % 3 else cluster.restart("ps:1")
+            cluster.reset("ps:0", seconds=0.3) if index % 3 else cluster.restart("ps:1")
             cluster.wait_until(lambda: cluster.result()["worker:0"].log.count("recovered in") > recoveries)  # noqa: B023
             cluster.wait_for_step()
 

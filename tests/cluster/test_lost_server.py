@@ -50,7 +50,8 @@ def test_all_servers_return_to_the_newest_snapshot(cluster, lost, settings):
     assert settings or abs(reported - result.steps_lost) <= 4
 
 
-@pytest.mark.parametrize("resource", [pytest.param(False, marks=slow), True])
+@slow
+@pytest.mark.parametrize("resource", [False, True])
 def test_three_losses_leave_the_weights_bit_identical(make_cluster, resource):
     cluster = make_cluster(workers=1)
     settings = {"resource": resource, "directory": None, "pause": 0.005}
@@ -64,6 +65,7 @@ def test_three_losses_leave_the_weights_bit_identical(make_cluster, resource):
     assert any("Momentum" in name for name in undisturbed)
 
 
+@slow
 def test_the_chief_and_a_server_are_lost_together(cluster):
     start(cluster)
     safe = wait_for_snapshot(cluster)
@@ -172,6 +174,7 @@ def _count_steps(task):
     return tf.train.load_variable("run", "global_step"), starts
 
 
+@slow
 def test_num_steps_holds_and_tensorboard_is_told_of_the_rollback(make_cluster):
     result = make_cluster(workers=1).run(_count_steps, faults=[at_step(50).kill("ps:0")])
     last_step, starts = result["worker:0"].value
@@ -179,6 +182,7 @@ def test_num_steps_holds_and_tensorboard_is_told_of_the_rollback(make_cluster):
     assert 50 - result.steps_lost in starts[1:]
 
 
+@slow
 def test_damaged_snapshots_are_passed_over_for_the_checkpoint(make_cluster):
     cluster = make_cluster(workers=1)
     start(cluster, workers=1)
@@ -211,6 +215,7 @@ def test_a_deleted_spool_warns_once_and_fills_again(make_cluster):
     assert spooled(cluster) == []
 
 
+@slow
 def test_an_unusable_spool_warns_once_and_falls_back_to_checkpoints(make_cluster):
     cluster = make_cluster(workers=1)
     (cluster.shared / "file").touch()
@@ -223,6 +228,7 @@ def test_an_unusable_spool_warns_once_and_falls_back_to_checkpoints(make_cluster
     assert result["worker:0"].log.count("cannot be used") == 1
 
 
+@slow
 def test_with_nothing_to_restore_it_raises(make_cluster):
     cluster = make_cluster(workers=1)
     settings = {"directory": None, "options": {"snapshot_budget": 0}}

@@ -40,7 +40,8 @@ def test_no_step_is_lost(make_cluster, wrapper):
     assert saved_step(cluster.disk("worker:0") / "checkpoints") == len(cluster.result().steps)
 
 
-@pytest.mark.parametrize("state", ["both_at_once", "recovering", pytest.param("blocked", marks=slow)])
+@slow
+@pytest.mark.parametrize("state", ["both_at_once", "recovering", "blocked"])
 def test_with_the_server_away_the_newest_snapshot_is_published(make_cluster, state):
     cluster = make_cluster(workers=1, env={"RESILIENT_TF_PREEMPTION_GRACE_SECS": "4"})
     start(cluster, workers=1)
@@ -53,6 +54,7 @@ def test_with_the_server_away_the_newest_snapshot_is_published(make_cluster, sta
     assert saved_step(cluster.disk("worker:0") / "checkpoints") >= safe
 
 
+@slow
 def test_during_start_up_it_just_exits(make_cluster):
     cluster = make_cluster(ps=1)
     start(cluster, only=["worker:0", "worker:1"])
