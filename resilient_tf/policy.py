@@ -54,7 +54,7 @@ class RetryPolicy:
         default_factory=lambda: environment.read("GIVE_UP_AFTER_SECS", float, 1800.0)
     )
     initial_wait_secs: float = 0.05
-    max_wait_secs: float = 1.0
+    max_wait_secs: float = 0.5
     also_retry: Any = ()
     on_retry: Callable[[BaseException, int, float], None] | None = None
 

@@ -90,28 +90,24 @@ class RunDirectory:
             return not is_url(other) and os.path.samefile(other, self.local_path)
         return False
 
-    def prepare(self) -> None:
-        """Sets up the working copy, and leaves the directory with whichever chief has it."""
-        place = self._place
-        if self._is_writer:
-            return
+    def prepare(self, take_over: bool = False) -> None:
+        """Sets up the working copy. Unless told, it leaves the directory with whichever chief has it."""
+        place, probe = self._place, self._hasty_store(_PROBE_SECS)
         resolve_checkpoint_dir(place.typed, place.options.root or "")  # For its warning.
-        with self._lock, self._explaining_local_errors():
-            self._claim.prepare(self._hasty_store(_PROBE_SECS))
-            if place.has_copy:
-                record = Catalog(place.store(self._cancelled), place.state_file)
-                place.working_copy().bind(
-                    record, self._claim.directory_id, place.options.run, place.is_private
-                )
-            self._is_writer = True
+        if take_over or not self._is_writer:
+            with self._lock, self._explaining_local_errors():
+                is_owned = self._claim.prepare(probe)
+                with self._binding_working_copy(place.store(self._cancelled)):
+                    if take_over or not is_owned:
+                        self._claim.take(probe)
+                self._is_writer = True
 
     def open_for_writing(self) -> None:
         """Shows that the directory can be written, and takes it over from any older chief."""
-        place, probe = self._place, self._hasty_store(_PROBE_SECS)
-        self.prepare()
+        place = self._place
         with self._lock, self._explaining_local_errors():
-            self._claim.take(probe)
-            FINISHED.remove(probe, place.state_file)
+            self.prepare(take_over=True)
+            FINISHED.remove(self._hasty_store(_PROBE_SECS), place.state_file)
             self._publisher(place.store(self._cancelled)).clear_debris()
             self.is_claimed, self._is_finished = True, False
         _writers[os.getpid(), self.url, place.state_file] = self

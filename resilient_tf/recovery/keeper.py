@@ -63,16 +63,7 @@ class Keeper:
         saves = Saves(job, snapshots, journal, self.call, self.fail)
         loader = Loader(job, snapshots, session, saver)
         self.parts = Parts(job, observer, journal, snapshots, saves, loader, self._end_loop)
-        role = (
-            Worker
-            if not plan.is_chief
-            else Alone
-            if job.in_process
-            else Restorer
-            if job.only_restores
-            else Chief
-        )
-        self.role: Role = role(self.parts)
+        self.role: Role = _role_in(job)(self.parts)
         self.set_up = LocalSetUp(self.parts, self.role, session)
 
         self._session = session
@@ -358,6 +349,14 @@ class Keeper:
     def _end_loop(self) -> None:
         self.over = True
         self.job.plan.request_stop()
+
+
+def _role_in(job: Job) -> Callable[[Parts], Role]:
+    if not job.plan.is_chief:
+        return Worker
+    if job.in_process:
+        return Alone
+    return Restorer if job.only_restores else Chief
 
 
 def _stopped() -> Exception:

@@ -27,6 +27,8 @@ class Injection:
 
     def _around_run(self, session: Any, ops: list[Any], proceed: Callable[[], Any]) -> Any:
         graph = session.graph
+        if not graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES):
+            return proceed()  # One of our own graphs.
         if (graph, graph.version) not in self._triggers:
             model = Model(graph)
             self._triggers[graph, graph.version] = _ops_of_phase(model, self._phase), model.step_tensor

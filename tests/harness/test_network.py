@@ -68,7 +68,7 @@ def test_reset_cuts_old_and_new_connections_until_healed(link):
     assert echo(old) == b"ping"
     link.do("reset")
     with pytest.raises(ConnectionResetError):
-        old.recv(1)
+        echo(old)
     with pytest.raises(ConnectionResetError):
         link.connect().recv(1)
     link.do("heal", "reset")

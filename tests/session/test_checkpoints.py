@@ -219,7 +219,7 @@ def test_init_from_checkpoint_warm_starts_a_variable_and_its_average(graph, mast
     train("", run_dir, 0)
     warm = tf.get_variable("warm", initializer=0.0)
     tf.train.init_from_checkpoint(run_dir, {"best_loss": warm})
-    follower = tf.Variable(warm.initialized_value())
+    follower = tf.Variable(warm.initial_value)
     with rtf.ResilientMonitoredSession(master) as sess:
         assert sess.run([warm, follower]) == [float("inf")] * 2
 

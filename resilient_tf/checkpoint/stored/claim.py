@@ -30,8 +30,11 @@ class Claim:
         self.directory_id = uuid.uuid4().hex
         """Lasts through every run in the directory, until the directory is wiped."""
 
-    def prepare(self, store: Store) -> None:
-        """Learns what the last owner knew, and refuses a directory that another path resolves to."""
+    def prepare(self, store: Store) -> bool:
+        """Learns what the last owner knew, and returns whether there was one.
+
+        It refuses a directory that another path resolves to.
+        """
         last = OWNER.read(store, self._state_file)
         if self._origin and last.get("origin") not in (None, self._origin):
             raise CheckpointDirUnreachableError(
@@ -41,6 +44,7 @@ class Claim:
             )
         self._origin = self._origin or last.get("origin")
         self.directory_id = last.get("directory_id", self.directory_id)
+        return "directory_id" in last
 
     def take(self, store: Store) -> None:
         _released.discard(self._token)
