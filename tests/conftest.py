@@ -13,6 +13,7 @@ os.environ.update(
     GCSFS_NO_TELEMETRY="1",
     NO_GCE_CHECK="true",
     AWS_EC2_METADATA_DISABLED="true",
+    AWS_ENDPOINT_URL="http://127.0.0.1:9",
 )
 
 

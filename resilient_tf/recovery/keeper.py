@@ -326,7 +326,7 @@ class Keeper:
                 observer.correct_step(view.step, advances)
 
         try:
-            while not link.severed.wait(interval):
+            while not link.severed.wait(interval * self.job.crowding):
                 self._watchdog.beat(link, heartbeat, unused)
                 if self._is_replaying:
                     reminder.remind("a hook's after_create_session, or on_recover, to return")

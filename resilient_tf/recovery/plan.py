@@ -20,6 +20,8 @@ from ..runtime.compat import tf
 from ..runtime.mirror import Inspector
 from ..runtime.model import Model, Variable
 
+_UNCROWDED_WORKERS = 200
+
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
@@ -96,6 +98,11 @@ class Job:
     def is_hosted(self, task: str) -> bool:
         """Whether what lives on `task` is shared state that outlives this process."""
         return self.placement.task_for(task) != (self.topology.task or "") and self.placement.is_hosted(task)
+
+    @property
+    def crowding(self) -> float:
+        """How much less often a worker polls, so that the first server's load stops growing with the job."""
+        return 1.0 if self.plan.is_chief else max(1.0, len(self.topology.workers) / _UNCROWDED_WORKERS)
 
     @property
     def hosted_state(self) -> list[Variable]:

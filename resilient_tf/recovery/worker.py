@@ -209,7 +209,7 @@ class Worker(Role):
             )
             raise RecoveryFailedError(message) if self.started else _NotReadyInTime(message)
         reminder.remind(what)
-        link.pause(min(0.03 + reminder.waited / 20, 0.25))
+        link.pause(min(0.03 + reminder.waited / 20, 0.25) * self.job.crowding)
 
     def _compare_graphs(self, link: Link, marker: Marker) -> None:
         job = self.job

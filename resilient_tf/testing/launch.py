@@ -39,6 +39,7 @@ class Launch:
         signal.signal(signal.SIGINT, signal.default_int_handler)
         os.environ.clear()
         os.environ.update(self.environment)
+        _reread_fsspec_settings()
         sys.path[:] = self.import_path
         sys.modules["numpy"].random.seed()
         self.disk.enter()
@@ -61,3 +62,12 @@ class Launch:
                 os.dup2(log.fileno(), stream.fileno())
                 if isinstance(stream, io.TextIOWrapper):
                     stream.reconfigure(line_buffering=True, encoding="utf-8", errors="backslashreplace")
+
+
+def _reread_fsspec_settings() -> None:
+    """fsspec reads them when it is imported, which may have been before this task had its environment."""
+    config = sys.modules.get("fsspec.config")
+    if config is not None:
+        config.conf.clear()
+        config.set_conf_files(os.environ.get("FSSPEC_CONFIG_DIR", config.default_conf_dir), config.conf)
+        config.set_conf_env(config.conf, os.environ)

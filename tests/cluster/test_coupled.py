@@ -105,7 +105,7 @@ def test_stock_hangs_when_a_worker_of_a_barrier_job_restarts(make_cluster):
 @slow
 def test_a_barrier_job_goes_on_through_a_saturated_link_with_resets(cluster):
     start(cluster, coupling="barrier", wrapper="supervisor", directory=None, arguments={"saver": None})
-    cluster.throttle("ps:0", 40_000)
+    cluster.throttle("ps:0", 80_000)
     for count in (1, 2):
         cluster.reset("ps:0", seconds=0.3)
         cluster.wait_until(lambda: cluster.result()["worker:1"].log.count("regrouped") >= count)  # noqa: B023

@@ -202,6 +202,7 @@ def test_a_warm_start_needs_no_shared_disk_and_never_runs_twice(make_cluster, ho
 @slow
 def test_shards_that_stock_left_on_the_server_are_found(make_cluster):
     cluster = make_cluster(ps=1, workers=1)
+    (cluster.disk("ps:0") / "checkpoints").mkdir()
     state = cluster.run(train, (30,), env=STOCK)["worker:0"].value["state"]
     cluster.stop()
     assert not list(cluster.disk("worker:0").glob("checkpoints/*.index"))
