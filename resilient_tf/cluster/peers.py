@@ -54,6 +54,8 @@ class Peers:
     def away(self, probes: Mapping[str, Probe]) -> dict[str, Probe]:
         """The tasks that failed their probe, less the silent ones whose data still arrives."""
         flowing = self._flowing()
+        if any(result.status is Status.SILENT for result in probes.values()):
+            sockets.keep_open(lambda each: each.local_port == self._own_port)
         return {
             task: result
             for task, result in probes.items()

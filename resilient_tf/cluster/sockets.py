@@ -56,6 +56,18 @@ def cut(chosen: Callable[[Connection], bool]) -> None:
                 handle.shutdown(socket.SHUT_RDWR)
 
 
+def keep_open(chosen: Callable[[Connection], bool]) -> None:
+    """Lifts gRPC's 20 s limit on unacknowledged data.
+
+    A connection that times out in a silence cannot tell its peer, which then sits out its own back-off.
+    One that is still open can be cut, audibly, once the link is back.
+    """
+    for connection, handle in _connections() if _LINUX else ():
+        if chosen(connection):
+            with contextlib.suppress(OSError):
+                handle.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 0)
+
+
 def _plain(host: str) -> str:
     address = ipaddress.ip_address(host.partition("%")[0])
     return str(getattr(address, "ipv4_mapped", None) or address)

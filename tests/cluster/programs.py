@@ -10,6 +10,7 @@ from pathlib import Path
 import resilient_tf as rtf
 from resilient_tf.runtime import compat
 from resilient_tf.runtime.compat import tf
+from resilient_tf.testing import ClusterError
 
 FOREVER = 10**9
 
@@ -124,6 +125,35 @@ def wait_for_snapshot(cluster):
     step = cluster.step
     cluster.wait_until(lambda: any(snapshot["step"] >= step for snapshot in spooled(cluster)))
     return step
+
+
+def reset_until(cluster, task, noticed, witness="worker:0"):
+    """TensorFlow 1.15 sometimes rides out a reset with no error, so it may take several."""
+
+    def rode_it_out():
+        result = cluster.result()
+        ended = result.faults[-1].ended
+        return ended and any(step.task == witness and step.started > ended for step in result.steps[-50:])
+
+    while not noticed():
+        cluster.reset(task, seconds=0.3)
+        cluster.wait_until(lambda: noticed() or rode_it_out())
+
+
+def reset_and_recover(cluster, task="ps:0", witness="worker:0"):
+    def recoveries():
+        return cluster.result()[witness].log.count("recovered in")
+
+    before = recoveries()
+    reset_until(cluster, task, lambda: recoveries() > before, witness)
+
+
+def die_of_a_reset(cluster):
+    with contextlib.suppress(ClusterError):  # A wait notices that the task has failed.
+        reset_until(cluster, "ps:0", lambda: cluster.result()["worker:0"].status is not None)
+    ended = cluster.wait_for_exit("worker:0")
+    assert ended.status == 1
+    return ended
 
 
 def all_step(cluster, workers=2):

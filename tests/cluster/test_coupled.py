@@ -14,6 +14,7 @@ from .programs import (
     build,
     finish,
     impatient,
+    reset_and_recover,
     start,
     train,
     wait_for_snapshot,
@@ -39,8 +40,7 @@ def keeps_going(cluster, workers=2):
 @pytest.mark.parametrize("job", JOBS)
 def test_a_reset_a_killed_worker_and_a_killed_chief_cost_no_step(cluster, job):
     start(cluster, **job)
-    cluster.reset("ps:0", seconds=0.3)
-    cluster.wait_for_log("worker:1", "regrouped")
+    reset_and_recover(cluster, witness="worker:1")
     keeps_going(cluster)
     cluster.restart("worker:1")
     keeps_going(cluster)
@@ -49,6 +49,7 @@ def test_a_reset_a_killed_worker_and_a_killed_chief_cost_no_step(cluster, job):
     keeps_going(cluster)
     result = finish(cluster)
     assert result.steps_lost == 0
+    assert "regrouped" in result["worker:1"].log
     assert "threads still running" not in result["worker:0"].log
 
 
@@ -75,9 +76,8 @@ def test_a_killed_server_and_a_second_fault_in_the_middle(cluster, job):
 @slow
 def test_the_barrier_still_holds_after_regroups(cluster):
     start(cluster, coupling="barrier")
-    for count in range(1, 4):
-        cluster.reset("ps:0", seconds=0.3)
-        cluster.wait_until(lambda: cluster.result()["worker:1"].log.count("regrouped") >= count)  # noqa: B023
+    for _ in range(3):
+        reset_and_recover(cluster, witness="worker:1")
         keeps_going(cluster)
     cluster.kill("worker:1")
     cluster.wait_for_log(
@@ -106,9 +106,8 @@ def test_stock_hangs_when_a_worker_of_a_barrier_job_restarts(make_cluster):
 def test_a_barrier_job_goes_on_through_a_saturated_link_with_resets(cluster):
     start(cluster, coupling="barrier", wrapper="supervisor", directory=None, arguments={"saver": None})
     cluster.throttle("ps:0", 80_000)
-    for count in (1, 2):
-        cluster.reset("ps:0", seconds=0.3)
-        cluster.wait_until(lambda: cluster.result()["worker:1"].log.count("regrouped") >= count)  # noqa: B023
+    for _ in range(2):
+        reset_and_recover(cluster, witness="worker:1")
         all_step(cluster)
     cluster.heal("ps:0")
     assert finish(cluster).steps_lost == 0
@@ -165,7 +164,7 @@ def test_local_init_goes_on_without_a_peer_that_has_finished(make_cluster):
     cluster = make_cluster(ps=1)
     cluster.start(_start_barrier_only)
     assert cluster.wait_for_exit("worker:1").status == 0
-    cluster.reset("ps:0", seconds=0.3)
+    reset_and_recover(cluster)
     assert cluster.wait()["worker:0"].value == [False, 7]
 
 

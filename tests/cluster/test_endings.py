@@ -11,7 +11,16 @@ from resilient_tf.cli import main
 from resilient_tf.recovery import preemption, worker
 from resilient_tf.runtime.compat import tf
 
-from .programs import FOREVER, all_step, build, finish, impatient, start, train
+from .programs import (
+    FOREVER,
+    all_step,
+    build,
+    finish,
+    impatient,
+    reset_and_recover,
+    start,
+    train,
+)
 
 slow = pytest.mark.slow
 
@@ -250,8 +259,7 @@ def test_a_recovery_does_not_wait_for_a_worker_that_has_finished(make_cluster):
     cluster.start(_default_device_setter)
     assert cluster.wait_for_exit("worker:2").status == 0
     all_step(cluster)
-    cluster.reset("ps:0", seconds=0.3)
-    cluster.wait_for_log("worker:1", "recovered in")
+    reset_and_recover(cluster, witness="worker:1")
     all_step(cluster)
     assert finish(cluster).steps_lost == 0
 

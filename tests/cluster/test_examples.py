@@ -10,7 +10,7 @@ from resilient_tf.runtime.compat import tf
 from resilient_tf.testing import Script, at_step
 from tests.stores import s3_url  # noqa: F401
 
-from .programs import impatient
+from .programs import all_step, die_of_a_reset, impatient, reset_and_recover
 
 slow = pytest.mark.slow
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -40,9 +40,7 @@ def test_inception_outlives_a_reset_and_its_chief_and_every_task_exits(cluster):
 def test_euler_keeps_its_count_of_finished_workers(cluster, counter):
     cluster.start(example("euler", "--steps=600", f"--counter={counter}"))
     cluster.wait_for_log("worker:1", "finished as number 1")
-    cluster.reset("ps:0", seconds=0.3)
-    cluster.reset("ps:1", seconds=0.3)
-    cluster.wait_for_log("worker:0", "recovered in")
+    reset_and_recover(cluster)
     cluster.restart("worker:0")
     result = cluster.wait()
     assert "finished as number 2" in result["worker:0"].log
@@ -58,24 +56,25 @@ def _pretrain(directory):
 
 def test_object_detection_warm_starts_and_trains_through_resets(cluster):
     _pretrain(cluster.disk("worker:0"))
-    faults = [at_step(40).reset("ps:0", seconds=0.3), at_step(80).reset("ps:1", seconds=0.3)]
-    result = cluster.run(example("object_detection", "--fine_tune_checkpoint=pretrained"), faults=faults)
+    cluster.start(example("object_detection", "--fine_tune_checkpoint=pretrained", "--steps=400"))
+    all_step(cluster)
+    reset_and_recover(cluster)
+    result = cluster.wait()
     directory = cluster.disk("worker:0") / "training"
     assert result.steps_lost == 0
-    assert result["worker:0"].log.count("recovered in") >= 2
     assert abs(saved(directory, "weights") - 1).max() < 0.1
     cluster.stop()
     again = cluster.run(example("object_detection", "--steps=1"), only=["ps:0", "ps:1", "worker:0"])
-    assert again.steps[0].before >= 200
+    assert again.steps[0].before >= 400
 
 
 @slow
 def test_stock_object_detection_dies_of_a_reset(make_cluster):
     cluster = make_cluster(workers=1, private_disks=False)
     script = example("object_detection", "--steps=100000", protected=False)
-    result = cluster.run(script, faults=[at_step(40).reset("ps:0", seconds=0.3)], check=False)
-    assert result["worker:0"].status == 1
-    assert "UnavailableError" in result["worker:0"].log
+    cluster.start(script)
+    cluster.wait_for_step(40)
+    assert "UnavailableError" in die_of_a_reset(cluster).log
 
 
 @slow

@@ -8,9 +8,18 @@ import pytest
 
 import resilient_tf as rtf
 from resilient_tf.runtime.compat import tf
-from resilient_tf.testing import at_step
 
-from .programs import STOCK, all_step, build, finish, impatient, start, train
+from .programs import (
+    STOCK,
+    all_step,
+    build,
+    die_of_a_reset,
+    finish,
+    impatient,
+    reset_and_recover,
+    reset_until,
+    start,
+)
 
 slow = pytest.mark.slow
 
@@ -25,8 +34,7 @@ slow = pytest.mark.slow
 )
 def test_a_reset_costs_no_step(cluster, task, settings):
     start(cluster, **settings)
-    cluster.reset(task, seconds=0.3)
-    cluster.wait_for_log("worker:0", "recovered in")
+    reset_and_recover(cluster, task)
     all_step(cluster)
     result = finish(cluster)
     assert result.steps_lost == 0
@@ -39,18 +47,15 @@ def test_a_reset_costs_no_step(cluster, task, settings):
 def test_stock_rolls_back_after_a_reset(make_cluster):
     cluster = make_cluster(workers=1, private_disks=False, env=STOCK)
     start(cluster, workers=1, until=60)
-    cluster.reset("ps:0", seconds=0.3)
-    cluster.wait_until(lambda: cluster.step < 50)
+    reset_until(cluster, "ps:0", lambda: cluster.result().steps_lost)
     assert finish(cluster).steps_lost >= 59
 
 
 @slow
 def test_a_stock_supervisor_dies_of_a_reset(make_cluster):
     cluster = make_cluster(workers=1, private_disks=False, env=STOCK)
-    faults = [at_step(30).reset("ps:0", seconds=0.3)]
-    result = cluster.run(train, (10**6, {"wrapper": "supervisor"}), faults=faults, check=False)
-    assert result["worker:0"].status == 1
-    assert "UnavailableError" in result["worker:0"].log
+    start(cluster, workers=1, wrapper="supervisor")
+    assert "UnavailableError" in die_of_a_reset(cluster).log
 
 
 def test_a_restarted_chief_adopts_the_live_state_even_on_a_new_disk(cluster):
@@ -225,7 +230,7 @@ def test_threads_and_descriptors_stay_bounded(make_cluster):
     def strike(times):
         for index in range(times):
             recoveries = cluster.result()["worker:0"].log.count("recovered in")
-            cluster.reset("ps:0", seconds=0.3) if index % 3 else cluster.restart("ps:1")
+            reset_and_recover(cluster) if index % 3 else cluster.restart("ps:1")
             cluster.wait_until(lambda: cluster.result()["worker:0"].log.count("recovered in") > recoveries)  # noqa: B023
             cluster.wait_for_step()
 
