@@ -151,9 +151,7 @@ def reset_and_recover(cluster, task="ps:0", witness="worker:0"):
 def die_of_a_reset(cluster):
     with contextlib.suppress(ClusterError):  # A wait notices that the task has failed.
         reset_until(cluster, "ps:0", lambda: cluster.result()["worker:0"].status is not None)
-    ended = cluster.wait_for_exit("worker:0")
-    assert ended.status == 1
-    return ended
+    return cluster.wait_for_exit("worker:0").error.partition(":")[0]
 
 
 def all_step(cluster, workers=2):

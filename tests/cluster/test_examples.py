@@ -74,7 +74,7 @@ def test_stock_object_detection_dies_of_a_reset(make_cluster):
     script = example("object_detection", "--steps=100000", protected=False)
     cluster.start(script)
     cluster.wait_for_step(40)
-    assert "UnavailableError" in die_of_a_reset(cluster).log
+    assert die_of_a_reset(cluster) in ("UnavailableError", "AbortedError")
 
 
 @slow

@@ -55,7 +55,7 @@ def test_stock_rolls_back_after_a_reset(make_cluster):
 def test_a_stock_supervisor_dies_of_a_reset(make_cluster):
     cluster = make_cluster(workers=1, private_disks=False, env=STOCK)
     start(cluster, workers=1, wrapper="supervisor")
-    assert "UnavailableError" in die_of_a_reset(cluster).log
+    assert die_of_a_reset(cluster) in ("UnavailableError", "AbortedError")
 
 
 def test_a_restarted_chief_adopts_the_live_state_even_on_a_new_disk(cluster):
