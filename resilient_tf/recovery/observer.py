@@ -47,6 +47,8 @@ class Observer:
         """Once set, a training step ends the loop with `OutOfRangeError`."""
         self.waits: dict[object, tuple[list[SharedQueue], float]] = {}
         """The runs in flight that wait for other workers, each with its queues and its start."""
+        self.usual_wait_secs = 0.0
+        """How long the last such step took."""
         self.set_up: dict[Any, tuple[Any, dict[str, Any]]] = {}
         """For each iterator, table or token queue, the op that last filled it and that op's feeds."""
         self.handles: dict[bytes, Any] = {}
@@ -84,11 +86,14 @@ class Observer:
         if run.gated:
             gate.enter()
         if run.waits_on:
+            started = time.monotonic()
             self.steps_are_coupled = self.steps_are_coupled or not self.setting_up
-            self.waits[go] = run.waits_on, time.monotonic()
+            self.waits[go] = run.waits_on, started
         step_before = self.step
         try:
             values = go()
+            if run.waits_on and not self.setting_up:
+                self.usual_wait_secs = time.monotonic() - started
         finally:
             if run.waits_on:
                 self.waits.pop(go, None)

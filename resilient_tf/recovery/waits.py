@@ -17,6 +17,7 @@ from .roles import Parts
 _BLOCKED_SECS = 0.3
 _SUSPICIOUS_SECS = 1.0
 _LONG_STEP_SECS = 60.0
+_PROBES_PER_SEC = 20
 # A loop that asks should_stop() needs one release, or two if the stop came just after it asked.
 _MOST_RELEASES = 2
 
@@ -25,6 +26,7 @@ class Waits:
     def __init__(self, parts: Parts) -> None:
         self._parts, self._job = parts, parts.job
         self._ended = False
+        self._next_probe = 0.0
         self._released: set[float] = set()
         self._watched: tuple[float, Reminder] | None = None
         self._absent_since: float | None = None
@@ -53,8 +55,11 @@ class Waits:
             if waited > _BLOCKED_SECS or self._ended:
                 self._release(link, queues, since, left, len(workers))
             return []
-        if waited < _SUSPICIOUS_SECS:
+        # Every worker probes all the others, so that must not happen in an ordinary step, nor often.
+        usual = 0.0 if observer.setting_up else min(observer.usual_wait_secs, _LONG_STEP_SECS)
+        if waited < max(_SUSPICIOUS_SECS, 2 * usual) or time.monotonic() < self._next_probe:
             return []
+        self._next_probe = time.monotonic() + max(_SUSPICIOUS_SECS / 2, len(workers) / _PROBES_PER_SEC)
         others = sorted(workers - {self._job.task, *left})
         away = [task for task, each in self._job.peers.probe(others).items() if not each.present]
         behind = [
