@@ -68,7 +68,8 @@ def find_rollbacks(steps: Sequence[Step]) -> list[Rollback]:
     rollbacks: list[Rollback] = []
     ends: list[float] = []
     highest: list[int] = []
-    fallen_from = 0
+    reached: dict[str, int] = {}
+    fallen_from = start = top = 0
     for step in steps:
         if step.before is None:
             continue
@@ -79,11 +80,16 @@ def find_rollbacks(steps: Sequence[Step]) -> list[Rollback]:
             continue
         earlier = bisect.bisect_right(ends, step.started)
         if earlier and step.before < highest[earlier - 1]:
-            fallen_from = highest[-1]
+            fallen_from, start, top = top, step.before, 0
             rollbacks.append(Rollback(step.ended, fallen_from - step.before))
-            ends, highest = [], []
+            ends, highest, reached = [], [], {}
+        # TensorFlow may read the global step after the step's own increment, which makes both values one
+        # too high. That cannot be so if the step began where the same task's last one ended.
+        is_certain = step.before == reached.get(step.task, start)
+        reached[step.task] = step.after if is_certain else step.before
+        top = max(top, step.after)
         ends.append(step.ended)
-        highest.append(max([step.after, *highest[-1:]]))
+        highest.append(max([reached[step.task], *highest[-1:]]))
     return rollbacks
 
 

@@ -28,6 +28,11 @@ def test_steps_that_overlap_may_end_in_any_order():
     assert Result(RUNNING, [Step("a", 0, 9, 0, 1), *steps("b", 1, [2, 3, 4])], []).steps_lost == 0
 
 
+@pytest.mark.parametrize("values", [[1, 2, 4, 4, 5], [1, 3, 4, 4, 5], [2, 2, 3]])
+def test_a_global_step_that_is_read_late_is_not_a_rollback(values):
+    assert Result(RUNNING, steps("a", 0, values), []).steps_lost == 0
+
+
 def test_a_late_answer_from_before_a_rollback_is_not_a_second_one():
     late = Step("b", 2.2, 3.7, 3, 4)
     result = Result(RUNNING, [*steps("a", 0, [1, 2, 3, 1, 2, 3]), late], [])
