@@ -16,7 +16,7 @@ from .errors import InitTimeoutError
 from .options import Options, options_from
 from .policy import check_duration
 from .recovery import preemption
-from .recovery.gate import Gate
+from .recovery.gate import STEP_PATIENCE_SECS, Gate
 from .recovery.session import ResilientSession
 from .runtime import compat
 from .runtime.calls import spawn
@@ -25,8 +25,6 @@ from .runtime.model import Model
 from .storage.resolver import normalise
 
 __all__ = ["CheckpointDirCheckHook", "PreemptionHook", "StallHook"]
-
-_STEP_PATIENCE_SECS = 5.0
 
 
 class CheckpointDirCheckHook(tf.train.SessionRunHook):
@@ -98,9 +96,8 @@ class PreemptionHook(tf.train.SessionRunHook):
             self._gate.leave()
 
     def _save(self, session: Any, saver: Any) -> None:
-        self._gate.close()
-        patience = min(self._grace_secs / 4, _STEP_PATIENCE_SECS)
-        with self._gate.closed(patience, lambda: False), session.graph.as_default():
+        self._gate.shut(self._grace_secs, STEP_PATIENCE_SECS, lambda: False)
+        with session.graph.as_default():
             saved = saver.save(session, self._prefix, global_step=tf.train.get_global_step())
         log.logger.warning("SIGTERM: saved %s.", saved)
 

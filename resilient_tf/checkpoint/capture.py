@@ -13,11 +13,12 @@ import numpy as np
 
 from ..runtime import graphs
 from ..runtime.calls import in_parallel
+from ..runtime.compat import tf
 from ..runtime.link import Link
 from ..runtime.model import Variable
 from . import slices
 from .bundle import BundleWriter, open_checkpoint
-from .layout import Entry, is_export
+from .layout import Entry, SaveLayout, is_export
 
 # Up to this much is held in memory, so that training need not wait while it is written.
 _HELD_BYTES = 64 << 20
@@ -43,7 +44,7 @@ def batches(items: Iterable[Any], size_of: Callable[[Any], int]) -> list[list[An
 
 
 class Capture:
-    """One capture. Call `fetch` while the state stands still, and `finish` once training has moved on."""
+    """One capture. Fetch while the state stands still, and call `finish` once training has moved on."""
 
     def __init__(self, link: Link, slicer: slices.Slicer, step: Variable | None, optional: bool) -> None:
         self.step: int | None = None
@@ -58,6 +59,17 @@ class Capture:
         self._fetched_bytes = 0
         self._started = time.monotonic()
 
+    def save(self, layout: SaveLayout, writer: BundleWriter, scratch: str) -> None:
+        """Fetches all that a Saver holds."""
+        self.fetch(layout.entries, writer)
+        for op, entries in layout.native.items():
+            try:
+                self._run_native(op, entries, writer, scratch)
+            except tf.errors.FailedPreconditionError:
+                # An iterator that has yet to be initialised has no state to lose.
+                if not self._optional or any(entry.variable for entry in entries):
+                    raise
+
     def fetch(self, entries: Iterable[Entry], writer: BundleWriter) -> None:
         """Streams from all tasks at once."""
         by_task = collections.defaultdict(list)
@@ -67,7 +79,7 @@ class Capture:
             )
         in_parallel([functools.partial(self._fetch_task, each, writer) for each in by_task.values()])
 
-    def run_native(self, save_op: Any, entries: list[Entry], writer: BundleWriter, scratch: str) -> None:
+    def _run_native(self, save_op: Any, entries: list[Entry], writer: BundleWriter, scratch: str) -> None:
         """Has a save op on this machine write its own file, and copies that in."""
         with tempfile.TemporaryDirectory(dir=scratch, prefix=".native-") as directory:
             prefix = os.path.join(directory, "part")

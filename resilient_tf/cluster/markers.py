@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from typing import Any, TypeVar
+from typing import Any, Mapping, TypeVar
 
 from ..errors import ResilientError
 
@@ -62,6 +62,11 @@ class Slot:
     wants: int = 0
     """The generation that it waits for, having left its step. Above the marker's, it asks for a regroup."""
     left: bool = False
+
+
+def members(slots: Mapping[str, Slot], marker: Marker) -> dict[str, Slot]:
+    """The workers that have taken part in this job."""
+    return {task: slot for task, slot in slots.items() if slot.joined >= marker.first_generation}
 
 
 def encode(record: Marker | Slot) -> str:

@@ -15,7 +15,7 @@ from ..runtime.graphs import job_of
 from ..runtime.link import Link, Severed, side_config
 from .board import Board, View
 from .identity import from_server
-from .markers import Marker
+from .markers import Marker, members
 from .peers import Peers
 from .placement import Placement
 
@@ -51,8 +51,7 @@ def join_until_finished(server: Any) -> None:
                 continue
             # The first server holds the slots. Once it has gone, only the probes are left to go by.
             listed = there.look() if peers.probe([first])[first].present else None
-            slots = listed.slots if listed else {}
-            current = {task: slot for task, slot in slots.items() if slot.joined >= marker.first_generation}
+            current = members(listed.slots if listed else {}, marker)
             now = time.monotonic()
             staying = {task for task, slot in current.items() if not slot.left}
             unheard = [task for task in topology.workers if task not in current and task != marker.chief]

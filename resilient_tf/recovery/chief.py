@@ -11,7 +11,6 @@ from ..checkpoint.directory import Record
 from ..cluster.board import View
 from ..cluster.markers import FINISHED, INTERRUPTED, LOADING, READY, REGROUPING, Marker, Slot
 from ..errors import RecoveryFailedError, ResilientError
-from ..log import Reminder, logger
 from ..runtime.compat import tf
 from ..runtime.link import Link, Severed
 from . import contract, protocol
@@ -19,10 +18,8 @@ from .connection import Connection
 from .journal import Outcome
 from .protocol import Repair, Start
 from .roles import Parts, Role
+from .roster import Roster
 from .waits import Waits
-
-_PARK_SECS = 15.0
-_PARK_POLL_SECS = 0.03
 
 
 class Chief(Role):
@@ -32,7 +29,7 @@ class Chief(Role):
         """The last one that we wrote, or set out to."""
         self._holds_run = self._has_finished = False
         self._start: Start | None = None
-        self._slots: dict[str, Slot] = {}
+        self._roster = Roster(parts.job)
         self._waits = Waits(parts)
         self._unreported: Outcome | None = None
         self._high_water: tuple[int, float] | None = None
@@ -40,7 +37,7 @@ class Chief(Role):
     def establish(self, connection: Connection) -> Outcome:
         link, job = connection.link, self.job
         view = job.board.look(link)
-        self._slots.update(view.slots)
+        self._roster.slots.update(view.slots)
         repair = self._repair_for(view)
         if not self._holds_run:
             self._unreported = self._begin(connection, view)
@@ -51,15 +48,13 @@ class Chief(Role):
             self.parts.loader.revive(link)
         assert self.marker is not None
         job.board.write_contract(link, contract.describe(job))
-        # A server that came back empty has forgotten who left.
-        departed = {task: slot for task, slot in self._slots.items() if slot.left and task not in view.slots}
-        job.board.write_slots(link, departed)
+        self._roster.restore_departures(link, view)
         step = self.parts.loader.read_step(link)
         if job.coupling.coupled:
             job.tokens.drain(link, step or 0)
         self._write(link, state=FINISHED if self._has_finished else READY, was_ready=True)
         self.joined = self.marker
-        self._note_workers(self._slots)
+        self.parts.snapshots.others_are_stepping = self._roster.has_workers(self.marker)
         return self._unreported or Outcome(
             "regroup" if job.coupling.coupled else "rejoin", step, continues=True
         )
@@ -77,8 +72,8 @@ class Chief(Role):
         self._repair_for(view)
         if not protocol.is_current(view.markers, marker):
             raise Severed("A parameter server lost its state", ", ".join(view.empty))
-        self._slots.update(view.slots)
-        self._note_workers(view.slots)
+        self._roster.slots.update(view.slots)
+        self.parts.snapshots.others_are_stepping = self._roster.has_workers(marker)
         if view.mail:
             job.board.discard_mail(link, list(view.mail))
             self.parts.journal.receive(view.mail.values())
@@ -130,7 +125,7 @@ class Chief(Role):
         # Our own half-written markers must not turn a restart into a resumption.
         if self._start not in (Start.RESTART, Start.AFRESH):
             self._start = protocol.chief_at_start(view.markers, job.placement.stateful, intent)
-        if self._start is Start.ADOPT and not self._is_worth_adopting(link):
+        if self._start is Start.ADOPT and not self.parts.loader.is_worth_adopting(link):
             self._start = Start.RESTART
         if self._start is Start.AFRESH and directory is not None:
             directory.start_afresh()
@@ -238,7 +233,7 @@ class Chief(Role):
             link, state=LOADING, load=load, generation=max(generation, self.marker.generation), absent=()
         )
         if fence and previous is not None:
-            self._wait_for_workers(link, view, previous)
+            self._fence(link, view, previous)
 
     def _end_load(self, connection: Connection, outcome: Outcome) -> Outcome:
         assert self.marker is not None
@@ -262,28 +257,13 @@ class Chief(Role):
         if previous.coupled and previous.state != FINISHED:
             generation = protocol.next_generation(view.markers, previous)
             self._write(link, state=REGROUPING, generation=generation)
-            self._wait_for_workers(link, view, previous)
+            self._fence(link, view, previous)
 
-    def _wait_for_workers(self, link: Link, view: View, previous: Marker) -> None:
-        """Waits until each worker has left its step or is gone. The rest have to ask for another regroup."""
-        job, reminder = self.job, Reminder(3.0)
+    def _fence(self, link: Link, view: View, previous: Marker) -> None:
+        """Those who may still be in a step have to ask for another regroup."""
         assert self.marker is not None
-        expected: set[str] = set()
-        if previous.coupled and not self._slots and view.markers[job.placement.hosts[0]] is None:
-            expected = set(job.topology.workers) - {job.task}
-        while True:
-            self._slots.update(job.board.look(link, everywhere=False).slots)
-            expected.update(protocol.members(self._slots, previous))
-            stepping = protocol.still_stepping(expected, self._slots, self.marker.generation)
-            probes = job.peers.probe(stepping)
-            awaited = [task for task in stepping if task not in probes or probes[task].present]
-            if not awaited or reminder.waited > _PARK_SECS:
-                self.marker = dataclasses.replace(
-                    self.marker, absent=tuple(stepping) if previous.coupled else ()
-                )
-                return
-            reminder.remind(f"{', '.join(awaited)} to leave its step")
-            link.pause(_PARK_POLL_SECS + reminder.waited / 10)
+        stepping = self._roster.wait_until_parked(link, view, previous, self.marker.generation)
+        self.marker = dataclasses.replace(self.marker, absent=tuple(stepping) if previous.coupled else ())
 
     def _check_progress(self) -> None:
         """Gives up on a server that is lost again and again before training gets any further."""
@@ -300,22 +280,6 @@ class Chief(Role):
                 f"{now - self._high_water[1]:.0f} s, because a parameter server is lost each time. See that "
                 "server's log for why it ends."
             )
-
-    def _is_worth_adopting(self, link: Link) -> bool:
-        job = self.job
-        hosted = job.hosted_state
-        live = job.inspector.live(link, hosted)
-        broken = job.inspector.with_nan(link, [each for each in live if each.trainable])
-        if broken:
-            logger.warning("%s holds NaN on the servers, so their state is not adopted.", broken[0].name)
-        # The last chief may have failed because its set-up left variables out.
-        declared = {each.op for each in job.plan.graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES)}
-        return not broken and all(each in live for each in hosted if each.op in declared)
-
-    def _note_workers(self, slots: Any) -> None:
-        assert self.marker is not None
-        members = protocol.members(slots, self.marker).values()
-        self.parts.snapshots.others_are_stepping = any(not slot.left for slot in members)
 
     def _write(self, link: Link, **changes: Any) -> None:
         assert self.marker is not None

@@ -7,6 +7,8 @@ import threading
 import time
 from typing import Callable, Iterator
 
+STEP_PATIENCE_SECS = 5.0
+"""How long a save waits for the step in flight."""
 # A step in flight may need the one that waits at the gate, so the wait for it has to end.
 _STANDOFF_SECS = 1.0
 
@@ -35,7 +37,13 @@ class Gate:
             if self._holders:
                 self._changed.notify_all()
 
-    def close(self) -> None:
+    def shut(self, grace_secs: float, patience_secs: float, cancelled: Callable[[], bool]) -> None:
+        """Closes for good before the save that ends a process, since a later step would be lost."""
+        self._hold()
+        with self.closed(min(grace_secs / 4, patience_secs), cancelled):
+            pass
+
+    def _hold(self) -> None:
         with self._changed:
             self._holders += 1
 
@@ -43,7 +51,7 @@ class Gate:
     def closed(self, patience_secs: float, cancelled: Callable[[], bool]) -> Iterator[None]:
         """Lets no step begin, and waits up to `patience_secs` for those in flight."""
         deadline = time.monotonic() + patience_secs
-        self.close()
+        self._hold()
         try:
             with self._changed:
                 while self._inside and not cancelled():

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
+import contextlib
+import threading
+from typing import Any, Iterator
 
 from ..log import logger
 from ..runtime import graphs
@@ -17,8 +19,21 @@ class Guard:
 
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._writing = graphs.downstream(job.model.writers)
         self._reported: set[Any] = set()
+        self._threads: set[int] = set()
+
+    @contextlib.contextmanager
+    def on_this_thread(self) -> Iterator[None]:
+        """Inside, what the script runs on the session is set-up."""
+        self._threads.add(threading.get_ident())
+        try:
+            yield
+        finally:
+            self._threads.discard(threading.get_ident())
+
+    @property
+    def applies(self) -> bool:
+        return threading.get_ident() in self._threads
 
     def run(self, link: Link, fetches: Any, feed_dict: Any = None, *rest: Any) -> Any:
         """Like `link.run`. A skipped assignment gives the variable's value."""
@@ -58,7 +73,7 @@ class Guard:
     def _forbidden(self, link: Link, ops: list[Any]) -> dict[Any, Variable | None]:
         """The writers among what `ops` need that would touch protected state, each with its variable."""
         model = self._job.model
-        needed = graphs.upstream(self._writing.intersection(ops), stop_at=lambda op: op not in self._writing)
+        needed = graphs.upstream(model.writing.intersection(ops), stop_at=lambda op: op not in model.writing)
         targets = {op: model.writers[op] for op in needed if op in model.writers}
         variables = {op: model.variables.get(target) for op, target in targets.items()}
         shared = [

@@ -32,7 +32,7 @@ class LastSave:
 
     def within(self, grace_secs: float) -> None:
         """Captures the live state if the servers answer, and else commits the newest snapshot."""
-        connection, saves = self._keeper.ready, self._parts.saves
+        connection, saves = self._keeper.current.ready, self._parts.saves
         commit = None
         if connection is not None and self._keeper.role.started:
             capture = Call(lambda: self._capture(connection, grace_secs)).start()
@@ -47,15 +47,12 @@ class LastSave:
             saves.publish_newest_snapshot(self._as_scheduled)
 
     def _capture(self, connection: Connection, grace_secs: float) -> Callable[[], Any] | None:
-        # It stays closed: a step after the capture would be lost.
-        connection.gate.close()
-        patience = min(grace_secs / 4, step_patience_secs(self._job))
-        with connection.gate.closed(patience, connection.link.severed.is_set):
-            if not self._can_commit:
-                self._parts.snapshots.take(connection, patience_secs=0)
-                return None
-            save = self._as_scheduled(self._parts.loader.read_step(connection.link))
-            return self._parts.saves.prepare(save, connection)
+        connection.gate.shut(grace_secs, step_patience_secs(self._job), connection.link.severed.is_set)
+        if not self._can_commit:
+            self._parts.snapshots.take(connection, patience_secs=0)
+            return None
+        save = self._as_scheduled(self._parts.loader.read_step(connection.link))
+        return self._parts.saves.prepare(save, connection)
 
     def _as_scheduled(self, step: int | None) -> Save:
         plan = self._job.plan

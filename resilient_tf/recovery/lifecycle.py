@@ -98,8 +98,8 @@ class Lifecycle:
             return
         try:
             self.flush({FINISHED: float("inf"), INTERRUPTED: _GOODBYE_SECS}.get(ending, _FLUSH_SECS))
-            if ending == FINISHED and ending_for(self._keeper.failure) != FINISHED:
-                raise cast(BaseException, self._keeper.failure)
+            if ending == FINISHED and ending_for(self._keeper.current.failure) != FINISHED:
+                raise cast(BaseException, self._keeper.current.failure)
             if ending == FINISHED and self._parts.saves.last_failure is not None:
                 self._last_save.now()
         except BaseException as raised:
@@ -150,8 +150,8 @@ class Lifecycle:
     def _tend(self) -> None:
         snapshots, observer = self._parts.snapshots, self._parts.observer
         reported = False
-        while not self._stopped.wait(_TICK_SECS) and self._keeper.failure is None:
-            connection = self._keeper.ready
+        while not self._stopped.wait(_TICK_SECS) and self._keeper.current.failure is None:
+            connection = self._keeper.current.ready
             if connection is None:
                 continue
             self._parts.journal.progress(observer.step, snapshots.age_secs())
@@ -175,7 +175,7 @@ class Lifecycle:
 
     def _tell_cluster(self, ending: str) -> None:
         keeper, role = self._keeper, self._keeper.role
-        if not role.started or keeper.failure is not None or self._job.in_process:
+        if not role.started or keeper.current.failure is not None or self._job.in_process:
             return
         leave = Call(lambda: keeper.call(lambda connection: role.leave(connection.link, ending))).start()
         try:

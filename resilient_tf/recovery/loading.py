@@ -86,6 +86,17 @@ class Loader:
             plan.init_fn(self._session)
         return Outcome("initialise", self.read_step(link))
 
+    def is_worth_adopting(self, link: Link) -> bool:
+        job = self._job
+        hosted = job.hosted_state
+        live = job.inspector.live(link, hosted)
+        broken = job.inspector.with_nan(link, [each for each in live if each.trainable])
+        if broken:
+            logger.warning("%s holds NaN on the servers, so their state is not adopted.", broken[0].name)
+        # The last chief may have failed because its set-up left variables out.
+        declared = {each.op for each in job.plan.graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES)}
+        return not broken and all(each in live for each in hosted if each.op in declared)
+
     def revive(self, link: Link) -> None:
         """Brings back what died with this task's process or session, while the servers' state lives on."""
         job = self._job

@@ -57,7 +57,6 @@ class Observer:
         model, coupling = job.model, job.coupling
         self._model = model
         self._runs: dict[tuple[int, ...], Run] = {}
-        self._writing = graphs.downstream(model.writers)
         trained = {op for op, each in model.variables.items() if each.trainable or each is model.step}
         self._stepping = graphs.downstream(
             op for op, target in model.writers.items() if target in trained and op.type not in ASSIGNMENTS
@@ -134,7 +133,7 @@ class Observer:
             fetches=list(fetches),
             gated=not self._gated.isdisjoint(ops),
             steps=bool(waits_on) or not self._stepping.isdisjoint(ops),
-            writes=not self._writing.isdisjoint(ops),
+            writes=not self._model.writing.isdisjoint(ops),
             advances=not self._advancing.isdisjoint(ops),
             waits_on=waits_on,
             step_positions=[

@@ -90,11 +90,6 @@ def next_generation(markers: Markers, ours: Marker | None) -> int:
     return 1 + max((marker.generation for marker in (*markers.values(), ours) if marker), default=0)
 
 
-def members(slots: Mapping[str, Slot], marker: Marker) -> dict[str, Slot]:
-    """The workers that have taken part in this job."""
-    return {task: slot for task, slot in slots.items() if slot.joined >= marker.first_generation}
-
-
 def regroup_requests(slots: Mapping[str, Slot], marker: Marker) -> list[str]:
     return sorted(task for task, slot in slots.items() if marker.coupled and slot.wants > marker.generation)
 

@@ -10,16 +10,16 @@ from ..runtime.compat import tf
 from ..runtime.link import Link
 from .connection import Connection
 from .guard import Guard
-from .roles import Parts, Role
+from .roles import Role
 
 
 class LocalSetUp:
-    def __init__(self, parts: Parts, role: Role, session: Any) -> None:
+    def __init__(self, role: Role) -> None:
         self.replays: list[Callable[[], None]] = []
         """What the wrapper did after the session first opened."""
-        self.guard = Guard(parts.job)
-        self._parts, self._role, self._session = parts, role, session
-        self._job, self._plan = parts.job, parts.job.plan
+        self.guard = Guard(role.job)
+        self._role, self._parts = role, role.parts
+        self._job, self._plan = role.job, role.job.plan
 
     def run_local_init(self, link: Link, guarded: bool) -> None:
         plan = self._plan

@@ -9,10 +9,10 @@ from typing import Any, Callable
 
 from ..checkpoint.directory import Record
 from ..cluster.board import View
-from ..cluster.markers import FINISHED, INTERRUPTED, Marker
+from ..cluster.markers import FINISHED, INTERRUPTED, Marker, members
 from ..errors import ResilientError
 from ..log import logger
-from ..runtime.link import Link
+from ..runtime.link import Link, Severed
 from . import protocol
 from .connection import Connection
 from .journal import Journal, Outcome
@@ -52,6 +52,14 @@ class Role(abc.ABC):
     @abc.abstractmethod
     def establish(self, connection: Connection) -> Outcome:
         """Returns once the shared state is usable and this task may run its local set-up."""
+
+    def confirm(self, link: Link) -> None:
+        """Raises unless the servers still hold what this link set up for."""
+        if not self.job.in_process:
+            joined = self.joined
+            markers = self.job.board.look(link, slots=False).markers
+            if joined is not None and not protocol.is_current(markers, joined):
+                raise Severed("The servers' state changed")
 
     def set_up_done(self) -> None:  # noqa: B027
         """The outcome of `establish` has been reported."""
@@ -128,7 +136,7 @@ class Restorer(Role):
 
     def _refuse_if_training(self, marker: Marker, view: View) -> None:
         job = self.job
-        workers = [task for task, slot in protocol.members(view.slots, marker).items() if not slot.left]
+        workers = [task for task, slot in members(view.slots, marker).items() if not slot.left]
         probes = job.peers.probe([marker.chief, *workers])
         active = [
             task for task in workers if task not in probes or (probes[task].present and task != job.task)

@@ -155,7 +155,7 @@ class SaverCalls:
         if path == self._parts.loader.verified:
             return False
         if keeper.is_building:
-            return threading.get_ident() in keeper.guarded_threads
+            return keeper.set_up.guard.applies
         if not (keeper.first_outcome and keeper.first_outcome.continues) or self._parts.observer.has_trained:
             return False
         # Asking for an older checkpoint of this run is a choice. The newest, or a warm start, is a habit.

@@ -114,9 +114,7 @@ class Saves:
             os.makedirs(folder, exist_ok=True)
             with BundleWriter(prefix) as writer:
                 capture = Capture(connection.link, self._job.slicer, None, optional=False)
-                capture.fetch(layout.entries, writer)
-                for op, entries in layout.native.items():
-                    capture.run_native(op, entries, writer, folder)
+                capture.save(layout, writer, folder)
                 capture.finish()
                 writer.finish()
 

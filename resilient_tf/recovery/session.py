@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import sys
-import threading
 from typing import Any, Callable, Iterator
 
 from ..cluster.markers import FINISHED
@@ -41,8 +40,8 @@ class ResilientSession(compat.HollowSession):
         if isinstance(fetches, tf.Operation) and fetches.type.startswith("QueueClose"):
             # A stopping queue runner would close the queue that the other workers take their tokens from.
             return None if fetches in self._token_closes else self._run_op(fetches, background=True)
-        if keeper.guarded_threads and threading.get_ident() in keeper.guarded_threads:
-            guard = keeper.set_up.guard
+        guard = keeper.set_up.guard
+        if guard.applies:
             return keeper.call(
                 lambda now: guard.run(now.link, fetches, now.renew(feed_dict), options, run_metadata)
             )
@@ -104,10 +103,14 @@ class ResilientSession(compat.HollowSession):
         """For what a wrapper does once the session is open. `replay` does it again after a recovery."""
         keeper = self.keeper
         assert keeper.first_outcome is not None
-        with keeper.guarding() if keeper.first_outcome.continues else contextlib.nullcontext():
+        with (
+            keeper.set_up.guard.on_this_thread()
+            if keeper.first_outcome.continues
+            else contextlib.nullcontext()
+        ):
             yield
         keeper.set_up.replays.append(replay)
-        if not keeper.job.in_process and (keeper.recoveries or keeper.ready is None):
+        if not keeper.job.in_process and (keeper.recoveries or keeper.current.ready is None):
             # That recovery could not know of the replay, so part of the set-up is gone.
             keeper.call(_start_over_once())
 

@@ -18,9 +18,9 @@ from ..checkpoint.layout import SaveLayout
 from ..checkpoint.remainder import Remainder
 from ..checkpoint.spool import Snapshot, Spool
 from ..log import logger, one_line
-from ..runtime.compat import tf
 from ..runtime.link import Link
 from .connection import Connection
+from .gate import STEP_PATIENCE_SECS
 from .plan import Job
 
 _LEAST_INTERVAL_SECS = 1.0
@@ -29,9 +29,8 @@ _TYPICAL_BYTES_PER_SEC = 500e6
 
 
 def step_patience_secs(job: Job) -> float:
-    """How long a save waits for the step in flight."""
     # A synchronous chief's update is always in flight, and may be waiting for the very thread that saves.
-    return 0.1 if job.coupling.aggregating else 5.0
+    return 0.1 if job.coupling.aggregating else STEP_PATIENCE_SECS
 
 
 class Snapshots:
@@ -178,8 +177,7 @@ class Snapshots:
                     files.close()
                     capture = Capture(link, self._job.slicer, self._job.model.step, optional)
                     writers = [files.enter_context(BundleWriter(os.path.join(folder, "model")))]
-                    capture.fetch(layout.entries, writers[0])
-                    self._run_native(capture, layout, writers[0], folder, optional)
+                    capture.save(layout, writers[0], folder)
                     if remainder is not None:
                         writers.append(files.enter_context(BundleWriter(os.path.join(folder, "remainder"))))
                         capture.fetch(remainder.entries(link), writers[1])
@@ -204,17 +202,6 @@ class Snapshots:
             snapshot.seal()
             self._pace(link, began)
         return snapshot
-
-    def _run_native(
-        self, capture: Capture, layout: SaveLayout, writer: Any, folder: str, optional: bool
-    ) -> None:
-        for op, entries in layout.native.items():
-            try:
-                capture.run_native(op, entries, writer, folder)
-            except tf.errors.FailedPreconditionError:
-                # An iterator that has yet to be initialised has no state to lose.
-                if not optional or any(entry.variable for entry in entries):
-                    raise
 
     def _pace(self, link: Link, began: float) -> None:
         now = time.monotonic()

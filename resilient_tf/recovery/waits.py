@@ -6,7 +6,7 @@ import time
 
 from ..cluster.board import View
 from ..cluster.coupling import SharedQueue
-from ..cluster.markers import FINISHED, Marker
+from ..cluster.markers import FINISHED, Marker, members
 from ..cluster.tokens import blocking_op
 from ..errors import InitTimeoutError, RecoveryFailedError
 from ..log import Reminder, logger
@@ -34,11 +34,11 @@ class Waits:
     def check(self, link: Link, view: View, marker: Marker) -> list[str]:
         """Returns the tasks that are away while this one waits."""
         observer, coupling = self._parts.observer, self._job.coupling
-        members = protocol.members(view.slots, marker)
-        left = [task for task, slot in members.items() if slot.left]
+        slots = members(view.slots, marker)
+        left = [task for task, slot in slots.items() if slot.left]
         if marker.state == FINISHED:
             left.append(marker.chief)
-        workers = {*self._job.topology.workers, *members, marker.chief}
+        workers = {*self._job.topology.workers, *slots, marker.chief}
 
         def hopeless(queues: list[SharedQueue]) -> bool:
             needed = None if set(queues) & set(coupling.barriers) else coupling.gradients_needed
@@ -65,7 +65,7 @@ class Waits:
         behind = [
             task
             for task in others
-            if task != marker.chief and (task not in members or members[task].joined < marker.generation)
+            if task != marker.chief and (task not in slots or slots[task].joined < marker.generation)
         ]
         self._explain(queues, since, sorted({*away, *behind}))
         return away

@@ -74,6 +74,8 @@ class Model:
         self.step_tensor = self._find_step(global_step)
         self.step = None if self.step_tensor is None else self.variable_behind(self.step_tensor)
         self.writers = self._find_writers()
+        self.writing = graphs.downstream(self.writers)
+        """The writers, and all ops that need them."""
 
     def ops_of_type(self, *types: str) -> list[Any]:
         return [op for name in types for op in self._ops_by_type.get(name, ())]

@@ -14,7 +14,7 @@ from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
-from resilient_tf.cluster.markers import LOADING, READY, REGROUPING, Marker, Slot
+from resilient_tf.cluster.markers import LOADING, READY, REGROUPING, Marker, Slot, members
 from resilient_tf.recovery import protocol
 from resilient_tf.recovery.protocol import Join, Repair, Start
 
@@ -217,12 +217,12 @@ class Chief(Task):
             yield from self.wait_for_workers(markers, previous)
 
     def wait_for_workers(self, markers, previous):
-        expected = set(protocol.members(self.slots, previous))
+        expected = set(members(self.slots, previous))
         if previous.coupled and not self.slots and markers[HOSTS[0]] is None:
             expected = set(self.workers)
         for _ in range(PATIENT_LOOKS):
             self.slots.update(self.link.reach(HOSTS[0]).slots)
-            expected |= set(protocol.members(self.slots, previous))
+            expected |= set(members(self.slots, previous))
             yield
             stepping = protocol.still_stepping(expected, self.slots, self.marker.generation)
             if not stepping:
