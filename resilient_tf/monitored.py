@@ -13,6 +13,7 @@ from .log import logger
 from .options import Options, options_from
 from .recovery.lifecycle import open_directory
 from .recovery.plan import Plan, Schedule, why_unsupported
+from .recovery.replay import restart_queue_runners
 from .recovery.session import ResilientSession
 from .runtime import compat
 from .runtime.compat import USE_DEFAULT, tf
@@ -174,8 +175,9 @@ class ResilientMonitoredSession(tf.train.MonitoredSession):
         session, coordinator = self._session, self._coordinator
         assert session is not None
         if not coordinator.should_stop():
-            for runner in session.graph.get_collection(tf.GraphKeys.QUEUE_RUNNERS):
-                runner.create_threads(session, coord=coordinator, daemon=True, start=True)
+            restart_queue_runners(
+                session, session.graph.get_collection(tf.GraphKeys.QUEUE_RUNNERS), coordinator
+            )
             for hook in hooks:
                 # A saver hook would save at once and restart its timer.
                 if not isinstance(hook, tf.train.CheckpointSaverHook):

@@ -102,14 +102,15 @@ def retry(
     *,
     what: str,
     sleep: Callable[[float], Any] = time.sleep,
+    progress: Callable[[], object] = lambda: None,
 ) -> T:
-    """Calls `attempt` until it returns. The deadline runs from its first failure."""
-    failing_since: list[float] = []
+    """Calls `attempt` until it returns. A change of `progress()` restarts the deadline."""
+    stalled: list[Any] = []
 
     def out_of_time(_: tenacity.RetryCallState) -> bool:
-        if not failing_since:
-            failing_since.append(time.monotonic())
-        return time.monotonic() - failing_since[0] >= policy.give_up_after_secs
+        if not stalled or stalled[0] != progress():
+            stalled[:] = progress(), time.monotonic()
+        return bool(time.monotonic() - stalled[1] >= policy.give_up_after_secs)
 
     def wait(state: tenacity.RetryCallState) -> float:
         ceiling = policy.initial_wait_secs * 2 ** min(state.attempt_number - 1, 40)

@@ -11,6 +11,7 @@ from .log import logger
 from .options import Options, options_from
 from .recovery.lifecycle import open_directory
 from .recovery.plan import Plan, Schedule, why_unsupported
+from .recovery.replay import restart_queue_runners
 from .recovery.session import ResilientSession
 from .runtime import compat
 from .runtime.compat import tf
@@ -165,6 +166,5 @@ class Supervisor(compat.StockSupervisor):
         return session
 
     def _restart_queue_runners(self, session: ResilientSession) -> None:
-        """Those that ran out of input have to fill the new session's queues. The others carry on."""
         if not self.should_stop():
-            super().start_queue_runners(session, list(self._runners))
+            restart_queue_runners(session, list(self._runners), self.coord)

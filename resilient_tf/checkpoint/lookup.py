@@ -16,7 +16,7 @@ from ..policy import check_duration
 from ..storage.redaction import redact
 from ..storage.resolver import PathLike, is_url, normalise, resolve
 from .directory import newest_of_writer
-from .publisher import wait_for_pending_commits
+from .errands import wait_for_pending_commits
 from .stored.catalog import Catalog
 from .stored.fetch import Checkpoint, examine_once, good_checkpoints, literal
 from .stored.names import without_spare

@@ -9,7 +9,7 @@ from typing import Any, Callable, Iterator
 
 import numpy as np
 
-from ..runtime import graphs, mirror
+from ..runtime import compat, graphs, mirror
 from ..runtime.compat import tf
 from ..runtime.link import Link
 from ..runtime.model import Model, Variable
@@ -50,21 +50,23 @@ class _SliceOps:
         if self.shape is None:
             self.shape = raw.Shape(input=handle, out_type=tf.int64)
         self.read = self.read_rows = tf.slice(mirror.value_of(variable, handle), self.start, self.size)
+        rows = tf.range(self.start[0], self.start[0] + self.size[0])
         if sparse:
             # Once a resource variable has been read sparsely, each dense read copies all of it.
-            rows = tf.range(self.start[0], self.start[0] + self.size[0])
             self.read_rows = raw.ResourceGather(resource=handle, indices=rows, dtype=dtype)
 
-        target = handle
-        self.finish: list[Any] = []
-        if variable.is_resource:
-            # Writing slices into it would put it in that copying mode, so it takes over a finished buffer.
-            name = f"staging/{variable.name}"
-            target = raw.VariableV2(shape=None, dtype=dtype, container=mirror.CONTAINER, shared_name=name)
-            self.finish = [
-                raw.AssignVariableOp(resource=handle, value=target),
-                raw.Assign(ref=target, value=tf.zeros([0], dtype), validate_shape=False).op,
-            ]
+        # Slices go into a buffer that the variable then takes over, so nobody sees it half written.
+        name = f"staging/{variable.name}"
+        target = raw.VariableV2(shape=None, dtype=dtype, container=mirror.CONTAINER, shared_name=name)
+        staged = tf.identity(target)
+        with tf.control_dependencies([staged]):
+            released = raw.Assign(ref=target, value=tf.zeros([0], dtype), validate_shape=False)
+        with tf.control_dependencies([released]):
+            if variable.is_resource:
+                self.finish = raw.AssignVariableOp(resource=handle, value=staged)
+            else:
+                self.finish = raw.Assign(ref=handle, value=staged, validate_shape=False).op
+        compat.let_take_over_buffer(self.finish)
         if dtype == tf.float32 and max(variable.shape) < 2**31:
             # It spares writing the memory twice, but is not there for every type and size.
             blank = raw.Empty(shape=tf.cast(self.size, tf.int32), dtype=dtype)
@@ -79,7 +81,6 @@ class _SliceOps:
             value=self.values,
         ).op
         # Copies whole rows at once, which is several times faster.
-        rows = tf.range(self.start[0], self.start[0] + self.size[0])
         self.write_rows = raw.ScatterUpdate(
             ref=target, indices=rows, updates=self.values, use_locking=False
         ).op
@@ -118,8 +119,7 @@ class Slicer:
             op = ops.write_rows if len(shape) > 1 and size[1:] == shape[1:] else ops.write
             feeds = {ops.start: start, ops.size: size, ops.values: values_in((start, size))}
             link.run_side(self._graph, op, feeds)
-        for op in ops.finish:
-            link.run_side(self._graph, op)
+        link.run_side(self._graph, ops.finish)
 
     def _ops_for(self, variable: Variable) -> _SliceOps:
         with self._lock:

@@ -32,6 +32,8 @@ class Snapshot:
     step: int | None
     finite: bool
     weights_finite: bool
+    trained: bool = True
+    """False if it holds only what the start-up loaded, which the script may still mean to replace."""
 
     @property
     def model(self) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import time
 from typing import Iterable, Mapping
 
 from ..runtime.calls import Call, in_parallel
@@ -37,7 +36,8 @@ class Peers:
         self._patient: set[str] = set()
         self._endpoints: dict[str, set[sockets.Endpoint]] = {task: set() for task in self.needed}
         self._moved: dict[sockets.Connection, int] = {}
-        self.last_flow = 0.0
+        self.flow_bytes = 0
+        """The most that one of our connections moved between the last two looks, or 0 for next to nothing."""
 
     def probe(self, tasks: Iterable[str] | None = None) -> dict[str, Probe]:
         """Probes the given tasks, or the needed ones. Those with no known address are left out."""
@@ -98,11 +98,13 @@ class Peers:
     def _flowing(self) -> set[str]:
         """The tasks with which data has moved since the last look."""
         before, self._moved = self._moved, sockets.bytes_moved()
-        moving = [
-            each for each, total in self._moved.items() if total - before.get(each, total) >= _MIN_FLOW_BYTES
-        ]
+        moved = {each: total - before.get(each, total) for each, total in self._moved.items()}
+        moving = [each for each, count in moved.items() if count >= _MIN_FLOW_BYTES]
         remote = {each.remote for each in moving}
         flowing = {task for task, known in self._endpoints.items() if known & remote}
-        if flowing or any(each.local_port == self._own_port for each in moving):
-            self.last_flow = time.monotonic()
+        ours = {endpoint for known in self._endpoints.values() for endpoint in known}
+        self.flow_bytes = max(
+            (moved[each] for each in moving if each.remote in ours or each.local_port == self._own_port),
+            default=0,
+        )
         return flowing

@@ -24,6 +24,30 @@ _LATE_SECS = 0.5
 _CATCH_UP_SECS = 0.25
 _LEAST_PATIENCE_SECS = 5.0
 _MOST_PATIENCE_SECS = 120.0
+_BULK_BYTES = 16 << 10
+_MOST_EXCUSES = 12
+
+
+class Lull:
+    """How long a late heartbeat has had no excuse.
+
+    It may be queued behind bulk data. Small calls prove little: another thread may be making them over a
+    sound connection while the one that steps need is stuck. So they only stop the clock, and not for ever.
+    """
+
+    def __init__(self, now: float) -> None:
+        self._began = self._looked = now
+        self._quiet_secs = 0.0
+
+    def look(self, now: float, flow_bytes: int) -> None:
+        if flow_bytes >= _BULK_BYTES:
+            self._quiet_secs = 0.0
+        elif not flow_bytes:
+            self._quiet_secs += now - self._looked
+        self._looked = now
+
+    def exceeds(self, patience_secs: float) -> bool:
+        return max(self._quiet_secs, (self._looked - self._began) / _MOST_EXCUSES) > patience_secs
 
 
 class Watchdog:
@@ -64,7 +88,8 @@ class Watchdog:
         """
         call = Call(heartbeat).start()
         reminder = Reminder(3.0)
-        wait, healthy_since = _LATE_SECS, None
+        wait, lull = _LATE_SECS, Lull(call.started)
+        healthy: Lull | None = None  # The part of it in which every task has answered.
         silent: set[str] = set()
         while True:
             try:
@@ -77,7 +102,7 @@ class Watchdog:
                     wanted = max(_LEAST_PATIENCE_SECS, 4 * reminder.waited, 0.98 * self._patience)
                     self._patience = min(wanted, _MOST_PATIENCE_SECS)
                 return result
-            if silent and healthy_since is not None:
+            if silent and healthy is not None:
                 link.diagnosis = Severed("No answer", ", ".join(sorted(silent)), call.started)
                 self._peers.cut(silent)
                 raise link.diagnosis
@@ -90,25 +115,27 @@ class Watchdog:
                 raise Severed("Connection refused", ", ".join(down), call.started)
             silent.update(away)
             now = time.monotonic()
+            lull.look(now, self._peers.flow_bytes)
             if away or not (silent or all(each.status is Status.SERVING for each in probes.values())):
-                healthy_since = None
-            elif healthy_since is None:
-                healthy_since = now
-            elif now - max(healthy_since, self._peers.last_flow) > self._patience:
+                healthy = None
+            else:
+                healthy = healthy or Lull(now)
+                healthy.look(now, self._peers.flow_bytes)
+            if healthy is not None and healthy.exceeds(self._patience):
                 # Doubling keeps a congested link from being cut again and again.
                 self._patience = min(2 * self._patience, _MOST_PATIENCE_SECS)
                 link.diagnosis = Severed("A connection is stuck, though every task answers", "", call.started)
                 self._peers.cut()
                 raise link.diagnosis
-            self._remind(reminder, self._peers.describe(away))
-            wait = _CATCH_UP_SECS if healthy_since is not None and silent else 0.05 if away else _LATE_SECS
+            self._remind(reminder, self._peers.describe(away), lull)
+            wait = _CATCH_UP_SECS if healthy is not None and silent else 0.05 if away else _LATE_SECS
 
-    def _remind(self, reminder: Reminder, away: str) -> None:
+    def _remind(self, reminder: Reminder, away: str, lull: Lull) -> None:
         if away:
             reminder.remind(away)
             if reminder.waited >= self._give_up_after_secs:
                 raise self._gave_up(RecoveryFailedError, away, reminder.waited)
-        elif reminder.waited > self._patience and time.monotonic() - self._peers.last_flow > self._patience:
+        elif lull.exceeds(self._patience):
             reminder.remind("the cluster: its tasks are busy, or one whose address is unknown here is away")
 
     def _gave_up(self, error_class: type[ResilientError], away: str, waited: float) -> ResilientError:

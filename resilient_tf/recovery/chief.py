@@ -16,10 +16,13 @@ from ..runtime.link import Link, Severed
 from . import contract, protocol
 from .connection import Connection
 from .journal import Outcome
+from .loading import SNAPSHOT
 from .protocol import Repair, Start
 from .roles import Parts, Role
 from .roster import Roster
 from .waits import Waits
+
+_MOST_SETBACKS = 3
 
 
 class Chief(Role):
@@ -33,6 +36,7 @@ class Chief(Role):
         self._waits = Waits(parts)
         self._unreported: Outcome | None = None
         self._high_water: tuple[int, float] | None = None
+        self._setbacks: set[int] = set()
 
     def establish(self, connection: Connection) -> Outcome:
         link, job = connection.link, self.job
@@ -126,6 +130,8 @@ class Chief(Role):
         if self._start not in (Start.RESTART, Start.AFRESH):
             self._start = protocol.chief_at_start(view.markers, job.placement.stateful, intent)
         if self._start is Start.ADOPT and not self.parts.loader.is_worth_adopting(link):
+            # This fails if the variables were missing only because their server has just restarted.
+            job.board.look(link, slots=False)
             self._start = Start.RESTART
         if self._start is Start.AFRESH and directory is not None:
             directory.start_afresh()
@@ -154,6 +160,7 @@ class Chief(Role):
         # If nothing was trained, the script's own warm start may not have happened yet.
         has_trained = marker.load_continues or step is None or step != marker.loaded_step
         self._unreported = Outcome("adopt", step, continues=has_trained)
+        self.parts.snapshots.untrained_step = None if has_trained else step
         self._regroup(link, view)
         self.parts.loader.revive(link)
         return self._unreported
@@ -198,12 +205,15 @@ class Chief(Role):
         return self._end_load(connection, outcome or self._load_as_stock_does(link))
 
     def _restore(self, connection: Connection, view: View) -> Outcome:
+        assert self.marker is not None
         link = connection.link
         self._check_progress()
         self._begin_load(link, view, self.marker, fence=self.job.coupling.coupled)
         lost = ", ".join(view.empty) or (self._unreported.lost_servers if self._unreported else "")
         previous_step = self.parts.loader.read_step(link) if self._unreported is None else None
-        outcome = self.parts.loader.from_snapshot(link)
+        # A start-up that has loaded no live training simply begins again, warm start and all.
+        begins_again = not self.started and self._start is not Start.ADOPT and not self.marker.load_continues
+        outcome = None if begins_again else self.parts.loader.from_snapshot(link)
         if outcome is None and not self.started and self._start is not Start.ADOPT:
             outcome = self._load_as_stock_does(link)
         outcome = self._end_load(connection, outcome or self._from_checkpoint_of_this_run(link, view))
@@ -238,7 +248,8 @@ class Chief(Role):
     def _end_load(self, connection: Connection, outcome: Outcome) -> Outcome:
         assert self.marker is not None
         snapshots = self.parts.snapshots
-        if not outcome.continues:
+        snapshots.untrained_step = None if outcome.continues else outcome.step
+        if outcome.source != SNAPSHOT:
             snapshots.floor = snapshots.next_serial()
         if outcome.action == "initialise":
             # Until there is a snapshot, a lost server would leave nothing to go back to.
@@ -269,12 +280,12 @@ class Chief(Role):
         """Gives up on a server that is lost again and again before training gets any further."""
         step, now = self.parts.observer.step, time.monotonic()
         if step is None or self._high_water is None or step > self._high_water[0]:
-            self._high_water = (step or 0, now)
+            self._high_water, self._setbacks = (step or 0, now), set()
             return
-        if (
-            now - self._high_water[1] > self.job.options.retry.give_up_after_secs
-            and self.parts.observer.advances
-        ):
+        # Tries at one restore count once.
+        self._setbacks.add(self.parts.observer.steps_made)
+        overdue = now - self._high_water[1] > self.job.options.retry.give_up_after_secs
+        if overdue and len(self._setbacks) >= _MOST_SETBACKS:
             raise RecoveryFailedError(
                 f"{self.job.where} has not got past step {self._high_water[0]} for "
                 f"{now - self._high_water[1]:.0f} s, because a parameter server is lost each time. See that "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from typing import Callable
 
 from ..runtime.compat import tf
 from ..runtime.graphs import task_of
@@ -18,9 +19,9 @@ _TASK_IN_ERROR = re.compile(r"(?:remote target|From|from) (/job:\w+(?:/replica:\
 class Judge:
     """For the tries at one piece of work."""
 
-    def __init__(self, role: Role, current: Current) -> None:
+    def __init__(self, role: Role, current: Current, progress: Callable[[], int] = lambda: 0) -> None:
         self._role, self._job, self._current = role, role.job, current
-        self._doubts = 0
+        self._progress, self._progress_seen, self._doubts = progress, progress(), 0
 
     def meaning(self, error: BaseException, link: Link) -> Meaning:
         """`BUG`, `TRANSPORT` or `PASSING`."""
@@ -29,7 +30,8 @@ class Judge:
             return Meaning.BUG
         meaning = classify(error, job.options.retry, frozenset(job.placement.visible))
         if meaning is Meaning.PROBABLY_TRANSPORT:
-            self._doubts += 1
+            seen, self._progress_seen = self._progress_seen, self._progress()
+            self._doubts = self._doubts + 1 if seen == self._progress_seen else 1
             stopping = isinstance(error, tf.errors.CancelledError) and job.plan.is_stopping()
             return Meaning.BUG if stopping or self._doubts > _MOST_DOUBTFUL_TRIES else Meaning.TRANSPORT
         if meaning is Meaning.ASK_THE_MARKERS:

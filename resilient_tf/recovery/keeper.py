@@ -93,7 +93,13 @@ class Keeper:
         self, work: Callable[[Connection], T], background: bool, connection: Connection, first: Exception
     ) -> T:
         job, current = self.job, self.current
-        judge, fault = Judge(self.role, current), fault_from(first, job.task)
+        observer, fault = self.parts.observer, fault_from(first, job.task)
+
+        def progress() -> int:
+            # One call, such as an enqueue, may block through hours of training and any number of faults.
+            return observer.runs_made if background else observer.steps_made
+
+        judge = Judge(self.role, current, progress)
         unjudged, in_place = [first], False
 
         def attempt() -> T:
@@ -112,13 +118,13 @@ class Keeper:
             return meaning is not Meaning.BUG
 
         try:
-            result = retry(job.options.retry, attempt, should_retry, what=f"a run of {job.where}")
+            what = f"a run of {job.where}"
+            result = retry(job.options.retry, attempt, should_retry, what=what, progress=progress)
         except RecoveryFailedError as error:
             current.fail(error)
             raise
         if in_place:
-            step = self.parts.observer.step
-            self.parts.journal.recovered(fault, Outcome("retry", step), step)
+            self.parts.journal.recovered(fault, Outcome("retry", observer.step), observer.step)
             self._tell_user()
         return result
 

@@ -80,6 +80,8 @@ class Lifecycle:
             outcome = self._keeper.start()
             if plan.is_chief and plan.directory is not None and plan.schedule is not None:
                 self._parts.saves.goes_through_servers(plan.schedule.saver, plan.directory)
+                if job.model.trains:
+                    self._parts.snapshots.clear_debris(plan.directory.local_path)
         except BaseException:
             self._ending = FAILED
             self.close(None)

@@ -18,6 +18,8 @@ from .journal import Outcome
 from .plan import Job
 from .snapshots import Snapshots
 
+SNAPSHOT = "a snapshot"
+
 
 class Loader:
     def __init__(self, job: Job, snapshots: Snapshots, session: Any, saver: Any) -> None:
@@ -45,7 +47,7 @@ class Loader:
             snapshot, model, remainder = found
             self._run_saved_model_initialisers(link)
             self._load_snapshot(link, model, remainder, lambda part: True)
-        return Outcome("restore", snapshot.step, "a snapshot", continues=True)
+        return Outcome("restore", snapshot.step, SNAPSHOT, continues=snapshot.trained)
 
     def from_checkpoint(self, link: Link) -> Outcome | None:
         directory, saver = self._plan.directory, self._plan.saver

@@ -40,7 +40,8 @@ class Observer:
         """The global step, as far as it is known."""
         self.advances = 0
         self.writes = 0
-        self.has_trained = False
+        self.runs_made = self.steps_made = 0
+        """Set-up does not count."""
         self.steps_are_coupled = False
         self.setting_up = False
         self.refusal: str | None = None
@@ -103,7 +104,9 @@ class Observer:
 
     def _learn(self, run: Run, step_before: int | None, values: Any, feeds: Any) -> None:
         self.writes += run.writes
-        self.has_trained = self.has_trained or (run.steps and not self.setting_up)
+        if not self.setting_up:
+            self.runs_made += 1
+            self.steps_made += run.steps
         if self.step is not None and step_before is not None:
             self.advances += run.advances
             seen = [int(values[position]) for position in run.step_positions]

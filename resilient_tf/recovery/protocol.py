@@ -110,8 +110,6 @@ class Join(enum.Enum):
     """Say that we are out of our step, and wait for the generation being prepared."""
     REQUEST = enum.auto()
     """Ask for the next generation, and wait."""
-    LATE = enum.auto()
-    """The job finished before we came."""
     OVER = enum.auto()
     """Our job finished, and its state is gone."""
     STRAY = enum.auto()
@@ -144,7 +142,7 @@ def worker_action(markers: Markers, slot: Slot, worker: Worker) -> Join:
     if last is None and worker.run_name not in (None, marker.run_name) and marker.run_name is not None:
         return Join.WAIT
     if marker.state != READY:
-        return Join.NOW if last is not None else Join.LATE if marker.state == FINISHED else Join.WAIT
+        return Join.NOW if last is not None else Join.WAIT
     has_spent_tokens = slot.joined == marker.generation or worker.task in marker.absent
     return Join.REQUEST if worker.coupled and marker.coupled and has_spent_tokens else Join.NOW
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable
+from typing import Any, Callable, Iterable
 
 import numpy as np
 
+from ..runtime import compat
 from ..runtime.compat import tf
 from ..runtime.link import Link
 from .connection import Connection
@@ -57,6 +58,15 @@ class LocalSetUp:
         for variable in self._plan.graph.get_collection(tf.GraphKeys.LOCAL_VARIABLES):
             if step is not None and variable.op in stale:
                 link.run_on(self._plan.graph, variable.initializer, {variable.initializer.inputs[1]: step})
+
+
+def restart_queue_runners(session: Any, runners: Iterable[Any], coordinator: Any) -> None:
+    """Those that ran out of input have to fill the new session's queues. The others carry on."""
+    for runner in runners:
+        for thread in runner.create_threads(session, coord=coordinator, daemon=True):
+            # The runner's first one still waits for the end of the job.
+            if not compat.only_closes_queue(thread):
+                thread.start()
 
 
 def _uninitialised(link: Link, ready_op: Any) -> list[str]:

@@ -23,6 +23,8 @@ from .keeper import Keeper
 from .lifecycle import Lifecycle
 from .saves import Save
 
+_MOST_OPEN_DIRECTORIES = 8
+
 
 def divert_calls_with(session_class: type) -> None:
     """Stock would write on the servers' disks, record absolute paths and prune by its own list."""
@@ -156,7 +158,7 @@ class SaverCalls:
             return False
         if keeper.is_building:
             return keeper.set_up.guard.applies
-        if not (keeper.first_outcome and keeper.first_outcome.continues) or self._parts.observer.has_trained:
+        if not (keeper.first_outcome and keeper.first_outcome.continues) or self._parts.observer.steps_made:
             return False
         # Asking for an older checkpoint of this run is a choice. The newest, or a warm start, is a habit.
         folder, name = os.path.split(path)
@@ -166,10 +168,15 @@ class SaverCalls:
         main = self._job.plan.directory
         if main is not None and main.holds(folder) and state_file == "checkpoint":
             return main
-        if (folder, state_file) not in self._directories:
+        directory = self._directories.pop((folder, state_file), None)
+        if directory is None:
             typed = main.url if main is not None and main.holds(folder) and is_url(main.url) else folder
-            self._directories[folder, state_file] = RunDirectory(typed or ".", self._job.options, state_file)
-        return self._directories[folder, state_file]
+            directory = RunDirectory(typed or ".", self._job.options, state_file)
+        self._directories[folder, state_file] = directory
+        # A script may export each step into a folder of its own, and an open one may keep a thread.
+        for key in list(self._directories)[:-_MOST_OPEN_DIRECTORIES]:
+            self._directories.pop(key).close()
+        return directory
 
     def _is_scheduled(self, saver: Any) -> bool:
         if type(saver).save is not tf.train.Saver.save:
@@ -185,4 +192,4 @@ class SaverCalls:
             return False
         record = save.directory.record()
         ours = record.stamp is not None and record.stamp.run_id == parts.snapshots.run_id
-        return ours and record.newest == save.name and not parts.observer.has_trained
+        return ours and record.newest == save.name and not parts.observer.steps_made

@@ -12,7 +12,7 @@ from .. import events
 from ..checkpoint.bundle import BundleError, BundleWriter, open_checkpoint
 from ..checkpoint.capture import Capture
 from ..checkpoint.directory import Retention, RunDirectory, Stamp, SupersededError
-from ..checkpoint.publisher import Errand, Publisher
+from ..checkpoint.errands import Errand, Errands
 from ..checkpoint.spool import Snapshot, free_bytes
 from ..cluster.disks import check_directory
 from ..errors import CheckpointDirUnreachableError
@@ -55,7 +55,7 @@ class Saves:
         """Why the last scheduled save failed, if no commit has followed."""
         self._job, self._snapshots, self._journal = job, snapshots, journal
         self._call, self._fail = call, fail
-        self._publisher = Publisher()
+        self._errands = Errands()
         self._failed_serial = 0
         self._on_servers: dict[tuple[Any, str], bool] = {}
         self._meta_graphs: dict[Any, bytes] = {}
@@ -80,15 +80,16 @@ class Saves:
             if self.goes_through_servers(save.saver, save.directory):
                 self._save_on_servers(save)
                 return
-            streams = self._snapshots.others_are_stepping and not self._job.coupling.coupled
-            errand = self._submit(save, None if streams else self._capture(save), optional=True)
+            errand = self._submit(
+                save, None if self._snapshots.streams else self._capture(save), optional=True
+            )
         except _SURVIVABLE as error:
             self._note_failure(save, error)
         else:
             errand.outcome.add_done_callback(lambda done: self._note_failure(save, done.exception()))
             if self._job.in_process and not is_url(save.directory.url):
                 # Such scripts often read the files between two steps, with TensorFlow's own readers.
-                self._publisher.wait()
+                self._errands.wait()
 
     def prepare(self, save: Save, connection: Connection) -> Callable[[], Any]:
         """Captures on this very connection, with no recovery, and returns the commit."""
@@ -102,7 +103,7 @@ class Saves:
         with self._snapshots.valid() as snapshots:
             for snapshot in snapshots:
                 if snapshot.serial > self.committed_serial and _verifies(snapshot):
-                    # Not by way of the publisher, where a capture may be waiting for those servers.
+                    # Not as an errand: among those, a capture may be waiting for those servers.
                     self._commit(describe(snapshot.step), snapshot)
                     return
 
@@ -121,7 +122,7 @@ class Saves:
         self._call(write)
 
     def wait(self, timeout: float | None = None) -> bool:
-        return self._publisher.wait(timeout)
+        return self._errands.wait(timeout)
 
     def meta_graph(self, saver: Any, strip_default_attrs: bool = False) -> Callable[[], bytes]:
         """A finished graph is serialised once, behind training."""
@@ -186,7 +187,7 @@ class Saves:
                 self._snapshots.release(snapshot.directory)
 
         errand = Errand(save.name, work, optional, clean_up)
-        self._publisher.submit(errand)
+        self._errands.submit(errand)
         return errand
 
     def _commit(self, save: Save, snapshot: Snapshot) -> str:
@@ -205,7 +206,7 @@ class Saves:
         def commit(*arguments: Any, **details: Any) -> str:
             return save.directory.commit_in_place(write, *arguments, **details)
 
-        self._publisher.wait()
+        self._errands.wait()
         return self._record(save, self._snapshots.next_serial(), None, commit)
 
     def _record(self, save: Save, serial: int, step: int | None, commit: Callable[..., str]) -> str:

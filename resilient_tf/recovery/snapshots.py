@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import glob
 import os
 import shutil
 import statistics
@@ -17,6 +18,7 @@ from ..checkpoint.capture import Capture, SlowLinkError
 from ..checkpoint.layout import SaveLayout
 from ..checkpoint.remainder import Remainder
 from ..checkpoint.spool import Snapshot, Spool
+from ..checkpoint.stored.names import PRIVATE_PREFIX
 from ..log import logger, one_line
 from ..runtime.link import Link
 from .connection import Connection
@@ -25,6 +27,7 @@ from .plan import Job
 
 _LEAST_INTERVAL_SECS = 1.0
 _RETRY_SECS = 5.0
+_OUTSIDE_SPOOL = f"{PRIVATE_PREFIX}capture-"
 _TYPICAL_BYTES_PER_SEC = 500e6
 
 
@@ -39,6 +42,8 @@ class Snapshots:
         self.floor = 0
         """Snapshots before this serial are superseded, by a commit or by a load."""
         self.others_are_stepping = False
+        self.untrained_step: int | None = None
+        """The step at which the state holds no more than the start-up loaded."""
         self._job = job
         self._confirm = confirm
         self.saver = saver
@@ -59,6 +64,11 @@ class Snapshots:
         self._due_at = 0.0
         self._writes_seen = -1
         self._warned: set[str] = set()
+
+    @property
+    def streams(self) -> bool:
+        """Whether a capture goes on beside training, because no pause would give one instant."""
+        return self.others_are_stepping and not self._job.coupling.coupled
 
     def layout(self, saver: Any) -> SaveLayout:
         with self._lock:
@@ -146,13 +156,18 @@ class Snapshots:
         except OSError as error:
             self._warn_of_spool(error)
         os.makedirs(fallback, exist_ok=True)
-        return capture_in(tempfile.mkdtemp(prefix=".resilient_tf-capture-", dir=fallback))
+        return capture_in(tempfile.mkdtemp(prefix=_OUTSIDE_SPOOL, dir=fallback))
 
     def release(self, folder: str) -> None:
         if os.path.dirname(folder) != self.spool.path:
             shutil.rmtree(folder, ignore_errors=True)
         self.spool.unpin(folder)
         self.spool.trim(self.nbytes)
+
+    def clear_debris(self, fallback: str) -> None:
+        """Removes the captures that a killed chief left outside its spool."""
+        for folder in glob.glob(os.path.join(glob.escape(fallback), f"{_OUTSIDE_SPOOL}*")):
+            shutil.rmtree(folder, ignore_errors=True)
 
     def discard(self, run_is_over: bool) -> None:
         """A session that takes no snapshots leaves another's where they are."""
@@ -165,7 +180,7 @@ class Snapshots:
         is_snapshot = self.enabled and self.is_like_ours(saver)
         layout, remainder = self.layout(saver), self.remainder() if is_snapshot else None
         link, gate = connection.link, connection.gate
-        streams = self.others_are_stepping and not self._job.coupling.coupled
+        streams = self.streams
         with contextlib.ExitStack() as files:
             with contextlib.ExitStack() as pause:
                 if not streams:
@@ -193,9 +208,9 @@ class Snapshots:
                 "last finite checkpoint is kept.",
             )
         step = capture.step
-        finite = not capture.nonfinite
+        finite, trained = not capture.nonfinite, step is None or step != self.untrained_step
         snapshot = Snapshot(
-            folder, self.run_id, serial, self._job.signature, step, finite, capture.weights_finite
+            folder, self.run_id, serial, self._job.signature, step, finite, capture.weights_finite, trained
         )
         self._confirm(link)
         if is_snapshot:

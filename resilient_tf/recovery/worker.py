@@ -64,7 +64,9 @@ class Worker(Role):
         if before is not None and before.load != marker.load:
             return Outcome("restore", marker.loaded_step, "the chief's restore", continues=True)
         action = "regroup" if marker.coupled and job.coupling.coupled else "rejoin"
-        return Outcome(action, self.parts.loader.read_step(link), continues=self.started or self.is_restart)
+        # A slot dies with the first server, so after a restore anyone may be a worker that was here before.
+        continues = self.started or self.is_restart or marker.load_continues
+        return Outcome(action, self.parts.loader.read_step(link), continues=continues)
 
     def set_up_done(self) -> None:
         self._set_up_for = self.joined

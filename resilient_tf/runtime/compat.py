@@ -216,6 +216,11 @@ def control_consumers(op: Any) -> list[Any]:
     return list(op._control_outputs)
 
 
+def let_take_over_buffer(assignment: Any) -> None:
+    """Spares an assignment its copy, as the graph optimiser would. Our own graphs run without that."""
+    assignment._set_attr("_grappler_relax_allocator_constraints", tf.AttrValue(b=True))
+
+
 def function_names(node: Any) -> Iterator[str]:
     """The functions that a NodeDef calls."""
     for attribute in node.attr.values():
@@ -235,6 +240,10 @@ def saver_has_ops(saver: Any) -> bool:
 def is_queue_runner_thread() -> bool:
     runner = getattr(getattr(threading.current_thread(), "_target", None), "__self__", None)
     return isinstance(runner, tf.train.QueueRunner)
+
+
+def only_closes_queue(runner_thread: Any) -> bool:
+    return getattr(getattr(runner_thread, "_target", None), "__name__", "") == "_close_on_stop"
 
 
 def checkpoint_name(saver: Any, base: str, step: int | None) -> str:

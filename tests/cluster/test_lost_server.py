@@ -16,7 +16,7 @@ from resilient_tf.checkpoint.capture import Capture
 from resilient_tf.runtime.compat import tf
 from resilient_tf.testing import at_step
 
-from .programs import FOREVER, all_step, build, finish, spooled, start, train, wait_for_snapshot
+from .programs import FOREVER, all_step, build, finish, impatient, spooled, start, train, wait_for_snapshot
 
 slow = pytest.mark.slow
 
@@ -76,6 +76,85 @@ def test_the_chief_and_a_server_are_lost_together(cluster):
     result = finish(cluster)
     assert result["worker:0"].value["first_step"] >= safe
     assert "Resuming from a snapshot" in result["worker:0"].log
+
+
+def _warm_start(task, pretrained):
+    """Restores by hand after the session has opened. The first process stops short of that."""
+    train_op = build(task)["train_op"]
+    with tf.device("/job:ps/task:1"):
+        warm = tf.get_variable("warm", initializer=0.0)
+    saver = tf.train.Saver([warm])
+    with rtf.ResilientMonitoredSession(task.master, checkpoint_dir="run", save_checkpoint_secs=None) as sess:
+        if not task.attempt:
+            task.report("open")
+            time.sleep(FOREVER)
+        saver.restore(sess, pretrained)
+        sess.run(train_op)
+        return sess.run(warm)
+
+
+def test_a_snapshot_from_before_the_warm_start_does_not_cancel_it(make_cluster):
+    cluster = make_cluster(workers=1)
+    with tf.Graph().as_default(), tf.Session() as sess:
+        sess.run(tf.get_variable("warm", initializer=7.0).initializer)
+        pretrained = tf.train.Saver().save(sess, str(cluster.shared / "pretrained"))
+    cluster.start(_warm_start, (pretrained,))
+    cluster.wait_until(lambda: cluster.result()["worker:0"].reports)
+    cluster.kill("worker:0")
+    cluster.restart("ps:1")
+    cluster.restart("worker:0")
+    chief = cluster.wait()["worker:0"]
+    assert "Resuming from a snapshot" in chief.log
+    assert chief.value == 7.0
+
+
+def _count_visits(task):
+    train_op = build(task)["train_op"]
+    with tf.device("/job:ps/task:1"):
+        visits = tf.get_variable("visits", initializer=0, collections=[tf.GraphKeys.LOCAL_VARIABLES])
+    visit = visits.assign_add(1)
+    with rtf.ResilientMonitoredSession(task.master, task.is_chief) as sess:
+        if not task.is_chief:
+            task.report(sess.run(visit))
+        while not os.path.exists(os.environ["STOP_FILE"]):
+            sess.run(train_op)
+
+
+def test_a_worker_lost_with_its_slot_resets_nothing_on_the_servers(cluster):
+    cluster.start(_count_visits, only=["ps:0", "ps:1", "worker:0"])
+    cluster.wait_for_step()
+    cluster.restart("worker:1")
+    all_step(cluster)
+    wait_for_snapshot(cluster)
+    cluster.kill("worker:1")
+    cluster.restart("ps:0")
+    cluster.restart("worker:1")
+    all_step(cluster)
+    assert finish(cluster)["worker:1"].reports == [1, 2]
+
+
+def _stay_below(task):
+    """Goes further the first time than ever again. Nothing but the checkpoint of step 0 is saved."""
+    model, recoveries = build(task), []
+    options = rtf.Options(snapshot_budget=0, on_recover=recoveries.append)
+    with rtf.ResilientMonitoredSession(task.master, checkpoint_dir="run", resilience=options) as sess:
+        while True:
+            if sess.run(model["step"]) < (5 if recoveries else 20):
+                sess.run(model["train_op"])
+            time.sleep(0.01)
+
+
+@slow
+def test_only_a_run_that_is_set_back_again_and_again_gives_up(make_cluster):
+    cluster = make_cluster(workers=1)
+    cluster.start(_stay_below, env=impatient(5))
+    cluster.wait_until(lambda: cluster.step == 20 and list(cluster.disk("worker:0").glob("run/checkpoint")))
+    for losses in (1, 2, 3):
+        cluster.restart("ps:1")
+        cluster.wait_until(lambda: len(cluster.result().steps) >= 20 + 5 * losses)  # noqa: B023
+        cluster.wait_until(lambda: time.time() > cluster.result().faults[0].started + 6.5)
+    cluster.restart("ps:1")
+    assert "has not got past step 20" in cluster.wait_for_exit("worker:0").error
 
 
 def _idle_chief(task):

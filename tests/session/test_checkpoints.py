@@ -11,6 +11,7 @@ import pytest
 import resilient_tf as rtf
 from resilient_tf.checkpoint import slices
 from resilient_tf.checkpoint.bundle import BundleWriter
+from resilient_tf.checkpoint.bundle.reader import BundleReader
 from resilient_tf.errors import CheckpointCorruptError, CheckpointDirUnreachableError
 from resilient_tf.runtime.compat import tf
 from resilient_tf.testing import inject
@@ -63,6 +64,24 @@ def test_each_reads_what_the_other_wrote_with_another_partition_count(master, ru
         with open_session("stock" if writer == "ours" else "ours") as sess:
             assert_equal(sess.run(state), written)
             sess.run(change)
+
+
+@pytest.mark.usefixtures("tiny_slices")
+@pytest.mark.parametrize("resource", [False, True])
+def test_nobody_sees_a_variable_that_is_half_restored(graph, server_master, run_dir, monkeypatch, resource):
+    weight = tf.get_variable("weight", [64, 8], initializer=tf.ones_initializer(), use_resource=resource)
+    double, saver, seen, read = weight.assign(2 * weight), tf.train.Saver(), set(), BundleReader.read
+
+    def look_and_read(*arguments):
+        seen.update(sess.run(weight).ravel())
+        return read(*arguments)
+
+    with rtf.ResilientMonitoredSession(server_master) as sess:
+        prefix = saver.save(sess, f"{run_dir}/model")
+        sess.run(double)
+        monkeypatch.setattr(BundleReader, "read", look_and_read)
+        saver.restore(sess, prefix)
+        assert (seen, set(sess.run(weight).ravel())) == ({2}, {1})
 
 
 def test_a_saved_iterator_resumes_after_a_restart_and_after_a_fault(server_master, run_dir):

@@ -121,7 +121,7 @@ class Worker(Task):
             markers, slots = yield from self.look()
             slot, marker = slots.get(self.name, Slot()), protocol.newest(markers.values())
             action = protocol.worker_action(markers, slot, us)
-            assert action not in (Join.STRAY, Join.OVER, Join.LATE), "a worker was sent away"
+            assert action not in (Join.STRAY, Join.OVER), "a worker was sent away"
             if action is Join.NOW:
                 self.last = marker
                 yield from self.write_slot(Slot(joined=marker.generation))

@@ -29,12 +29,12 @@ class Errand:
         self.outcome: concurrent.futures.Future[Any] = concurrent.futures.Future()
 
 
-class Publisher:
+class Errands:
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._waiting: collections.deque[Errand] = collections.deque()
         self._busy_since: float | None = None
-        _publishers.add(self)
+        _all.add(self)
 
     def submit(self, errand: Errand) -> None:
         """Never holds up training for a slow store: a scheduled save that is still waiting is dropped."""
@@ -79,11 +79,11 @@ class Publisher:
                 errand.outcome.set_result(result)
 
 
-_publishers: weakref.WeakSet[Publisher] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_publishers.clear)
+_all: weakref.WeakSet[Errands] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_all.clear)
 
 
 def wait_for_pending_commits(timeout: float) -> None:
     """A script that looks for its own newest checkpoint expects a scheduled save to be there, as in stock."""
-    for publisher in list(_publishers):
-        publisher.wait(timeout)
+    for errands in list(_all):
+        errands.wait(timeout)
