@@ -33,7 +33,7 @@ if VERSION < (1, 15):
 tf = tensorflow.compat.v1
 
 from tensorflow.core.protobuf import tensor_bundle_pb2 as tensor_bundle_pb2
-from tensorflow.python.client.session import BaseSession, Session, SessionInterface
+from tensorflow.python.client.session import BaseSession, Session, SessionInterface, _FetchHandler
 from tensorflow.python.client.session import tf_session as _c_api
 from tensorflow.python.distribute import distribute_coordinator_context
 from tensorflow.python.training import monitored_session, supervisor
@@ -93,6 +93,18 @@ def under_distribute_coordinator() -> bool:
 Observer = Callable[[list, list, dict, Callable[[], Any]], Any]
 
 
+_MOST_HANDLERS = 64
+
+
+def _key_of(fetches: Any) -> Any:
+    """Equal for equal nests of ops and tensors, which last as long as their graph. Else `None`."""
+    kind = type(fetches)
+    if kind is dict or kind is list or kind is tuple:
+        keys = tuple(map(_key_of, fetches.values() if kind is dict else fetches))
+        return None if None in keys else (tuple(fetches) if kind is dict else kind, keys)
+    return id(fetches) if isinstance(fetches, (tf.Operation, tf.Tensor)) else None
+
+
 class ObservedSession(Session):
     """Passes each `run` through `observer(targets, fetches, feeds, proceed)`, with flat lists."""
 
@@ -100,6 +112,7 @@ class ObservedSession(Session):
         super().__init__(target, graph=graph, config=config)
         self._observer = observer
         self._unobserved: set[int] = set()
+        self._handlers: dict[Any, Any] = {}
 
     def run_unobserved(self, fetches: Any, feed_dict: Any) -> Any:
         self._unobserved.add(threading.get_ident())
@@ -107,6 +120,22 @@ class ObservedSession(Session):
             return self.run(fetches, feed_dict)
         finally:
             self._unobserved.discard(threading.get_ident())
+
+    def _run(self, handle: Any, fetches: Any, feed_dict: Any, *rest: Any) -> Any:
+        """Stock takes the fetches apart anew for each run. Doing it once pays for our helper thread."""
+        key = None if handle or feed_dict or self._closed else _key_of(fetches)
+        handler = self._handlers.get(key)
+        if handler is not None:
+            values = self._do_run(None, handler.targets(), handler.fetches(), {}, *rest)
+            return handler.build_results(self, values)
+        result = super()._run(handle, fetches, feed_dict, *rest)
+        if key is not None:
+            if len(self._handlers) >= _MOST_HANDLERS:
+                self._handlers.clear()
+            handler = _FetchHandler(self.graph, fetches, {})
+            if handler.targets() or handler.fetches():
+                self._handlers[key] = handler
+        return result
 
     def _do_run(self, handle: Any, targets: list, fetches: list, feeds: dict, *rest: Any) -> Any:
         if threading.get_ident() in self._unobserved:

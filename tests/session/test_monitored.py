@@ -61,6 +61,21 @@ def test_the_end_of_input_ends_the_loop_and_saves(master, run_dir):
     assert steps_in(run_dir)[-1] == 3
 
 
+def test_repeated_fetches_keep_their_own_structure(master):
+    one, two, nothing = tf.constant(1), tf.constant(2), tf.no_op()
+    with rtf.ResilientMonitoredSession(master) as sess:
+        for _ in range(2):
+            fetches = [one]
+            assert sess.run(fetches) == [1]
+            fetches.append(nothing)
+            assert sess.run(fetches) == [1, None]
+            assert sess.run((one, nothing)) == (1, None)
+            assert sess.run({"a": one, "b": two}) == {"a": 1, "b": 2}
+            assert sess.run({"b": one, "a": two}) == {"a": 2, "b": 1}
+            assert sess.run([one], {one: 5}) == [5]
+            assert sess.run([]) == []
+
+
 def test_run_step_fn_recovers_too(master):
     step, advance = counter()
 
