@@ -26,7 +26,7 @@ class Options:
         cluster: This task's cluster, if neither its `Server` nor `TF_CONFIG` tells: a `ClusterSpec`, a dict
             of jobs, or a dict shaped like `TF_CONFIG`.
         coupled: Whether workers wait for one another. `None` reads it from the graph.
-        snapshot_budget: The share of wall time that snapshots may take. 0 turns them off.
+        snapshot_budget: The share of training time that snapshots may cost. 0 turns them off.
         spool_dir: Where the chief keeps snapshots. The default is in the temporary directory.
         spool_max_bytes: The most that snapshots may occupy. The default is half of the free space.
         max_unsaved_secs: How long saves may keep failing before training stops.

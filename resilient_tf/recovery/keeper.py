@@ -45,7 +45,7 @@ class Keeper:
         plan = job.plan
         saver = plan.schedule.saver if plan.schedule else plan.saver
         observer, journal = Observer(job), Journal(job)
-        snapshots = Snapshots(job, lambda link: self.role.confirm(link), saver)
+        snapshots = Snapshots(job, observer, lambda link: self.role.confirm(link), saver)
         saves = Saves(job, snapshots, journal, self.call, self.current.fail)
         loader = Loader(job, snapshots, session, saver)
         self.parts = Parts(job, observer, journal, snapshots, saves, loader, self._end_loop)

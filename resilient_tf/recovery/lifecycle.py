@@ -22,11 +22,12 @@ from .classify import Meaning, classify
 from .journal import Outcome
 from .keeper import Keeper
 from .last_save import LastSave
+from .pace import LEAST_INTERVAL_SECS
 from .process import Task, process
 from .worker import Worker
 
 FAILED, PREEMPTED = "failed", "preempted"
-_TICK_SECS = 0.05
+_TICK_SECS = 0.1
 _GOODBYE_SECS = 5.0
 _FLUSH_SECS = 30.0
 
@@ -152,14 +153,16 @@ class Lifecycle:
     def _tend(self) -> None:
         snapshots, observer = self._parts.snapshots, self._parts.observer
         reported = False
+        # Scripts save as soon as their session is open, and that capture is a snapshot too.
+        snapshots.postpone(LEAST_INTERVAL_SECS)
         while not self._stopped.wait(_TICK_SECS) and self._keeper.current.failure is None:
             connection = self._keeper.current.ready
             if connection is None:
                 continue
             self._parts.journal.progress(observer.step, snapshots.age_secs())
             try:
-                if snapshots.is_due(observer.writes):
-                    snapshots.take(connection, observer.writes)
+                if snapshots.is_due():
+                    snapshots.take(connection)
             except Exception as error:
                 # The watchdog or the next step meets the same fault.
                 if not reported and classify(error, self._job.options.retry) is Meaning.BUG:

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import glob
 import os
 import shutil
-import statistics
 import tempfile
 import threading
 import time
@@ -23,9 +21,10 @@ from ..log import logger, one_line
 from ..runtime.link import Link
 from .connection import Connection
 from .gate import STEP_PATIENCE_SECS
+from .observer import Observer
+from .pace import Moment, Pace
 from .plan import Job
 
-_LEAST_INTERVAL_SECS = 1.0
 _RETRY_SECS = 5.0
 _OUTSIDE_SPOOL = f"{PRIVATE_PREFIX}capture-"
 _TYPICAL_BYTES_PER_SEC = 500e6
@@ -37,14 +36,14 @@ def step_patience_secs(job: Job) -> float:
 
 
 class Snapshots:
-    def __init__(self, job: Job, confirm: Callable[[Link], None], saver: Any) -> None:
+    def __init__(self, job: Job, observer: Observer, confirm: Callable[[Link], None], saver: Any) -> None:
         self.run_id = ""
         self.floor = 0
         """Snapshots before this serial are superseded, by a commit or by a load."""
         self.others_are_stepping = False
         self.untrained_step: int | None = None
         """The step at which the state holds no more than the start-up loaded."""
-        self._job = job
+        self._job, self._observer = job, observer
         self._confirm = confirm
         self.saver = saver
         self._layouts: dict[Any, SaveLayout] = {}
@@ -58,10 +57,11 @@ class Snapshots:
         self._remainder: Remainder | None = None
         self._serial = 0
         self._lock = threading.RLock()
-        self._costs: collections.deque[float] = collections.deque(maxlen=3)
+        self._pace = Pace(options.snapshot_budget)
+        self._being_captured: set[str] = set()
         self._warm_link: Link | None = None
         self._taken_at: float | None = None
-        self._due_at = 0.0
+        self._not_before = 0.0
         self._writes_seen = -1
         self._warned: set[str] = set()
 
@@ -110,15 +110,23 @@ class Snapshots:
                 and each.serial >= self.floor
             ]
 
-    def is_due(self, writes: int) -> bool:
-        changed = self.others_are_stepping or writes != self._writes_seen
-        return self.enabled and changed and time.monotonic() >= self._due_at
+    def is_due(self) -> bool:
+        changed = self.others_are_stepping or self._observer.writes != self._writes_seen
+        if not (self.enabled and changed) or self._being_captured or time.monotonic() < self._not_before:
+            return False
+        age = self.age_secs()
+        with self._lock:
+            return age is None or age >= self._pace.interval_secs(self.streams)
 
-    def take(self, connection: Connection, writes: int = -1, patience_secs: float = float("inf")) -> None:
+    def postpone(self, seconds: float) -> None:
+        self._not_before = time.monotonic() + seconds
+
+    def take(self, connection: Connection, patience_secs: float = float("inf")) -> None:
         """Takes a snapshot. Trouble with the spool or a slow link only warns."""
         if not self.enabled:
             return
-        self._due_at = time.monotonic() + _RETRY_SECS
+        writes = self._observer.writes
+        self.postpone(_RETRY_SECS)
         try:
             if 2 * self.nbytes > self.spool.capacity():
                 raise OSError(f"two copies of {self.nbytes:,} bytes do not fit")
@@ -135,7 +143,7 @@ class Snapshots:
         except OSError as error:
             self._warn_of_spool(error)
         except SlowLinkError as error:
-            self._due_at = time.monotonic() + _RETRY_SECS / self._job.options.snapshot_budget
+            self.postpone(_RETRY_SECS / self._job.options.snapshot_budget)
             self._warn_once("slow", f"The link is slow ({error}), so snapshots give way to training.")
 
     def capture(self, connection: Connection, saver: Any, fallback: str) -> Snapshot:
@@ -143,11 +151,14 @@ class Snapshots:
         patience = step_patience_secs(self._job)
 
         def capture_in(folder: str) -> Snapshot:
+            self._being_captured.add(folder)
             try:
                 return self._capture(connection, saver, folder, patience, optional=False)
             except BaseException:
                 self.release(folder)
                 raise
+            finally:
+                self._being_captured.discard(folder)
 
         try:
             if self.nbytes > self.spool.capacity():
@@ -185,7 +196,7 @@ class Snapshots:
             with contextlib.ExitStack() as pause:
                 if not streams:
                     pause.enter_context(gate.closed(patience, link.severed.is_set))
-                began, serial = time.monotonic(), self.next_serial()
+                began, serial = self._now(), self.next_serial()
                 # With the gate closed, only a step that was already in flight can end meanwhile.
                 for _ in range(2):
                     passed = gate.passed
@@ -215,18 +226,18 @@ class Snapshots:
         self._confirm(link)
         if is_snapshot:
             snapshot.seal()
-            self._pace(link, began)
+            self._record(link, began, streams)
         return snapshot
 
-    def _pace(self, link: Link, began: float) -> None:
-        now = time.monotonic()
-        cost = now - began
-        if link is not self._warm_link:
-            # The first capture in a session also pays for TensorFlow's preparing it.
-            self._warm_link, cost = link, min(cost, self.nbytes / _TYPICAL_BYTES_PER_SEC)
-        self._costs.append(cost)
-        period = statistics.median(self._costs) / self._job.options.snapshot_budget
-        self._taken_at, self._due_at = began, began + max(period, _LEAST_INTERVAL_SECS)
+    def _now(self) -> Moment:
+        return Moment(time.monotonic(), self._observer.steps_made)
+
+    def _record(self, link: Link, began: Moment, streamed: bool) -> None:
+        # The first capture in a session also pays for TensorFlow's preparing it.
+        most_secs = float("inf") if link is self._warm_link else self.nbytes / _TYPICAL_BYTES_PER_SEC
+        with self._lock:
+            self._pace.record(began, self._now(), streamed, most_secs)
+        self._warm_link, self._taken_at, self._not_before = link, began.time, 0.0
 
     def _warn_of_spool(self, error: OSError) -> None:
         self._warn_once(

@@ -1,0 +1,31 @@
+"""Snapshots stay within their budget."""
+
+import math
+
+import pytest
+
+from resilient_tf.recovery.pace import Moment, Pace
+
+
+def interval(length, usual_rate, rate_meanwhile, streams):
+    pace, now = Pace(0.03), Moment(0, 0)
+    for _ in range(4):
+        began = Moment(now.time + 60, now.steps + int(60 * usual_rate))
+        now = Moment(began.time + length, began.steps + int(length * rate_meanwhile))
+        pace.record(began, now, streams, math.inf)
+    return pace.interval_secs(streams)
+
+
+@pytest.mark.parametrize(
+    ("length", "usual_rate", "rate_meanwhile", "streams", "seconds"),
+    [
+        pytest.param(0.01, 100, 0, False, 1, id="tiny"),
+        pytest.param(3, 100, 0, False, 100, id="pauses"),
+        pytest.param(3, 100, 50, True, 50, id="halves the rate"),
+        pytest.param(3, 100, 110, True, 25, id="unfelt"),
+        pytest.param(3, 0.5, 1, True, 100, id="too few steps to tell"),
+        pytest.param(0.15, 1000, 1000, True, 5, id="little at risk"),
+    ],
+)
+def test_the_interval_follows_what_a_capture_costs(length, usual_rate, rate_meanwhile, streams, seconds):
+    assert interval(length, usual_rate, rate_meanwhile, streams) == pytest.approx(seconds)
