@@ -11,7 +11,7 @@ def own_devices_only(task):
     return tf.ConfigProto(device_filters=["/job:ps", f"/job:{task.job}/task:{task.index}"])
 
 
-def train(task, steps, directory=None, resource=True, save_steps=None):
+def train(task, steps, directory=None, resource=False, save_steps=None):
     with tf.device(task.device_setter):
         step = tf.train.get_or_create_global_step() if resource else _ref_global_step()
         weight = tf.get_variable("weight", initializer=5.0, use_resource=resource)

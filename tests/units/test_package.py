@@ -1,5 +1,6 @@
 """The promises about the package as a whole."""
 
+import argparse
 import ast
 import dataclasses
 import importlib
@@ -96,6 +97,18 @@ RELEASED_ARGUMENTS = {
     "hooks.PreemptionHook": "checkpoint_dir saver resilience",
     "hooks.StallHook": "after_secs resilience",
     "testing.inject": "error at_step phase times",
+    "testing.Cluster": "ps workers other_jobs private_disks env proxies watch_steps setup directory",
+}
+RELEASED_CLUSTER_METHODS = (
+    "address close disk heal kill reset restart result run signal silence start step stop terminate "
+    "throttle wait wait_for_exit wait_for_log wait_for_step wait_until wipe"
+)
+RELEASED_FLAGS = {
+    "run": "-m",
+    "drill": "--at-step --cluster-by --fault --json --keep --no-stock --patience --ps --workers",
+    "doctor": "--json --timeout",
+    "checkpoints": "--json --latest-filename --rollback --verify --yes",
+    "report": "--html --json",
 }
 EVENT_FIELDS = "kind task time run_id step action cause where seconds steps_lost snapshot_age_secs"
 
@@ -111,6 +124,14 @@ def test_the_public_surface_is_the_released_one():
             list(inspect.signature(getattr(getattr(rtf, owner, rtf), name)).parameters) == arguments.split()
         )
     assert [field.name for field in dataclasses.fields(rtf.events.Event)] == EVENT_FIELDS.split()
+
+
+def test_the_released_methods_and_flags_are_there():
+    assert set(RELEASED_CLUSTER_METHODS.split()) <= set(dir(rtf.testing.Cluster))
+    for command, flags in RELEASED_FLAGS.items():
+        parser = argparse.ArgumentParser()
+        importlib.import_module(f"resilient_tf.cli.{command}").add_arguments(parser)
+        assert set(flags.split()) <= set(re.findall(r"-[-a-z]+", parser.format_help()))
 
 
 def test_the_manual_lists_every_variable_option_and_error():

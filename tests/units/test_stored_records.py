@@ -13,7 +13,7 @@ MARKER = (
 SLOT = b'{"version": 1, "joined": 3, "wants": 4, "left": false}'
 SNAPSHOT = (
     '{"version": 1, "run_id": "5f0c", "serial": 7, "signature": "ab12", "step": 120, "finite": true, '
-    '"weights_finite": true}'
+    '"weights_finite": true, "trained": true}'
 )
 
 
