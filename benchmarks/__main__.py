@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from . import machine, report
-from .case import Case, Samples, Setting
+from .case import TIMELINE, Case, Samples, Setting, show
 from .cases import CASES
 from .job import OURS, STOCK, TUNED
 
 
 def _measure(case: Case, args: argparse.Namespace, conditions: str) -> dict[str, Any]:
     samples: dict[str, Samples] = {}
-    errors = []
+    errors, timelines = [], {}
     spent = {side: 0.0 for side in case.sides if side in (args.side or case.sides)}
     # The sides take turns, so that a change in the machine's speed falls on all.
     for repeat in range(args.repeats or (1 if args.quick else case.repeats)):
@@ -32,12 +32,14 @@ def _measure(case: Case, args: argparse.Namespace, conditions: str) -> dict[str,
                 figures = {}
             seconds = time.monotonic() - started
             spent[side] += seconds
+            if TIMELINE in figures:
+                timelines.setdefault(side, figures[TIMELINE])
             figures = {measure.name: figures[measure.name] for measure in case.measures if figures}
             for name, value in figures.items():
                 samples.setdefault(name, {}).setdefault(side, []).append(value)
-            shown = ", ".join(f"{name} {report.show(value)}" for name, value in figures.items())
+            shown = ", ".join(f"{name} {show(value)}" for name, value in figures.items())
             print(f"{case.name}, {side} ({seconds:.0f} s): {shown}", file=sys.stderr)
-    return report.entry_for(case, samples, errors, conditions)
+    return {**report.entry_for(case, samples, errors, conditions), "timelines": timelines}
 
 
 def main() -> int:

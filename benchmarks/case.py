@@ -3,13 +3,33 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import statistics
-from typing import Callable, Dict, List, NamedTuple, Sequence
+from typing import Any, Callable, Dict, List, NamedTuple, Sequence
 
 from .job import OURS, STOCK, TUNED
 
 Samples = Dict[str, List[float]]
 """One measure's values, by side."""
+Figures = Dict[str, Any]
+"""One run's value for each measure, and perhaps a `Timeline` under `TIMELINE`."""
+TIMELINE = "timeline"
+
+
+class Timeline(NamedTuple):
+    seconds: list[float]
+    steps: list[int]
+    faults: list[tuple[float, str]]
+
+
+def show(value: float) -> str:
+    if not math.isfinite(value):
+        return "not back" if value > 0 else "unknown"
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def known(values: list[float | str]) -> list[float]:
+    return [float(value) for value in values if not math.isnan(float(value))]
 
 
 class Target(NamedTuple):
@@ -54,7 +74,7 @@ class Setting(NamedTuple):
 class Case:
     name: str
     method: str
-    run: Callable[[Setting], dict[str, float]]
+    run: Callable[[Setting], Figures]
     measures: Sequence[Measure]
     sides: Sequence[str] = (OURS, STOCK, TUNED)
     repeats: int = 3

@@ -24,8 +24,6 @@ class Job:
     pace_secs: float = 0.01
     """A sleep in each step, which stands for an accelerator and leaves the cores to the cluster."""
     last_step: int | None = None
-    timed_secs: float | None = None
-    """Ends after counting steps for so long."""
     save_secs: float | None = 600
     tuned_save_secs: float = 5
     waits_for_chief: bool = True

@@ -8,12 +8,12 @@ import statistics
 from pathlib import Path
 from typing import Any
 
-from .case import Case, Measure, Samples
+from . import plots
+from .case import Case, Measure, Samples, known, show
 from .job import OURS, STOCK, TUNED
 from .trial import PATIENCE_SECS
 
 _FORMAT = 1
-_COLOURS = {OURS: "#1f77b4", STOCK: "#999999", TUNED: "#e69f00"}
 _METHOD = f"""\
 Unless a case says otherwise, 2 PS and 2 workers run as processes on one machine, and train a small network
 with a 10 ms sleep in each step. Ours has default options and no shared disk. Stock has its defaults, device
@@ -53,57 +53,23 @@ def entry_for(case: Case, samples: dict[str, Samples], errors: list[str], condit
     }
 
 
-def show(value: float) -> str:
-    if not math.isfinite(value):
-        return "not back" if value > 0 else "unknown"
-    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
-
-
-def _known(values: list[float | str]) -> list[float]:
-    return [float(value) for value in values if not math.isnan(float(value))]
-
-
 def _cell(values: list[float | str]) -> str:
-    known = _known(values)
-    if not known:
+    numbers = known(values)
+    if not numbers:
         return "unknown" if values else ""
-    spread = f"{show(min(known))} to {show(max(known))}, " if min(known) != max(known) else ""
-    return f"{show(statistics.median(known))} ({spread}n={len(known)})"
+    spread = f"{show(min(numbers))} to {show(max(numbers))}, " if min(numbers) != max(numbers) else ""
+    return f"{show(statistics.median(numbers))} ({spread}n={len(numbers)})"
 
 
 def table(cases: dict[str, Any]) -> str:
     lines = ["| Case | Measure | Ours | Stock | Tuned stock | Target | Met |", "|---" * 7 + "|"]
     for name, case in cases.items():
         for row in case["measures"]:
-            cells = [_cell(row["values"].get(side, [])) for side in _COLOURS]
+            cells = [_cell(row["values"].get(side, [])) for side in (OURS, STOCK, TUNED)]
             label = row["name"] + (f" ({row['unit']})" if row["unit"] else "")
             met = {True: "yes", False: "**no**", None: ""}[row["met"]]
             lines.append(f"| {' | '.join([name, label, *cells, row['target'] or '', met])} |")
     return "\n".join(lines)
-
-
-def _plot(name: str, case: dict[str, Any], path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    rows = case["measures"]
-    figure = Figure(figsize=(3.6 * len(rows), 2.4), constrained_layout=True)
-    figure.suptitle(name)
-    for axes, row in zip(figure.subplots(1, len(rows), squeeze=False)[0], rows):
-        for place, (side, values) in enumerate(row["values"].items()):
-            known = _known(values)
-            middle = statistics.median(known) if known else math.nan
-            finite = [value for value in known if math.isfinite(value)]
-            length = middle if math.isfinite(middle) else 0
-            axes.barh(place, length, color=_COLOURS[side])
-            axes.plot(finite, [place] * len(finite), "k.")
-            axes.text(max([length, *finite]), place, f"  {show(middle)}", va="center")
-        axes.set_yticks(range(len(row["values"])))
-        axes.set_yticklabels(list(row["values"]))
-        axes.invert_yaxis()
-        axes.set_xlim(0, 1.3 * max(axes.get_xlim()[1], 1e-3))
-        axes.set_xlabel(row["unit"])
-        axes.set_title(row["name"] + (f" ({row['target']})" if row["target"] else ""), fontsize=9)
-    figure.savefig(str(path), dpi=110)
 
 
 def record(directory: Path, name: str, entry: dict[str, Any]) -> None:
@@ -116,4 +82,7 @@ def record(directory: Path, name: str, entry: dict[str, Any]) -> None:
         errors = [f"Failed: `{error.splitlines()[0]}`" for error in case["errors"]]
         parts += [f"## {each}", case["method"], case["conditions"], *errors, f"![{each}]({each}.png)"]
     (directory / "results.md").write_text("\n\n".join(parts) + "\n")
-    _plot(name, entry, directory / f"{name}.png")
+    if entry.get("timelines"):
+        plots.timelines(entry["timelines"], directory / f"{name}.png")
+    else:
+        plots.bars(name, entry["measures"], directory / f"{name}.png")

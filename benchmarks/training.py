@@ -20,7 +20,6 @@ from .job import OURS, STOCK, TUNED, Job
 from .models import MODELS
 
 _TUNED_WAIT_SECS = 0.25
-_WARM_UP_SECS = 1.0
 
 
 class Training:
@@ -131,21 +130,17 @@ def train(task: Task, job: Job) -> None:
     training.run(training.step)
 
 
-def count_steps(task: Task, job: Job) -> float:
-    """Returns this worker's steps a second."""
-    training = Training(task, job)
+def count_steps(task: Task, job: Job) -> list[float]:
+    """Returns when each step ended."""
+    training, ends = Training(task, job), []
     with training.open_session() as sess:
         sess.run(training.train_op)
-        for seconds in (_WARM_UP_SECS, job.timed_secs or 0.0):
-            started, count = time.perf_counter(), 0
-            while time.perf_counter() - started < seconds:
+        task.report("started")
+        while not os.path.exists(job.stop_file):
+            for _ in range(20):
                 sess.run(training.train_op)
-                count += 1
-        rate = count / (time.perf_counter() - started)
-        # The others' last counted steps must still have this worker's load beside them.
-        while time.perf_counter() - started < seconds + _WARM_UP_SECS / 2:
-            sess.run(training.train_op)
-    return rate
+                ends.append(time.time())
+    return ends
 
 
 def _untouched_bytes() -> int:

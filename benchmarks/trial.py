@@ -42,27 +42,19 @@ class Trial(Cluster):
             self.wait_for_step(1, task, timeout=_START_SECS)
         self.watch(seconds)
 
-    def watch(self, seconds: float, until: Callable[[Result], Any] = lambda result: False) -> Result:
+    def watch(self, seconds: float, until: Callable[[Result], Any] | None = None) -> Result:
         """Lets the job run, and plays the restart loop. A crash of ours ends the benchmark."""
         deadline = time.monotonic() + seconds
-        while True:
-            result = self.result()
-            struck = {
-                fault.task
-                for fault in result.faults
-                if fault.kind in ("kill", "terminate") and not fault.ended
-            }
-            for task in result.tasks.values():
-                if task.status and task.name not in struck:
-                    if self.job.side == OURS:
-                        raise ClusterError(
-                            f"{task.name} exited with status {task.status}:\n{task.log[-4000:]}"
-                        )
-                    if self.job.side == TUNED:
-                        self.restart(task.name)
-            if until(result) or time.monotonic() >= deadline:
-                return result
-            time.sleep(min(0.2, max(0.0, deadline - time.monotonic())))
+        # A result takes time in proportion to the run, and takes it from the proxies in this process.
+        while time.monotonic() < deadline and not (until and until(self.result())):
+            time.sleep(min(0.1, max(0.0, deadline - time.monotonic())))
+            self._director.poll()
+            for last in (last for machine in self._machines.all for last in machine.processes[-1:]):
+                if last.crashed and self.job.side == OURS:
+                    raise ClusterError(f"{last.name} exited with status {last.status}:\n{last.log[-4000:]}")
+                if last.crashed and self.job.side == TUNED:
+                    self.restart(last.name)
+        return self.result()
 
     def recovery(self, patience: float = PATIENCE_SECS) -> dict[str, float]:
         """The cost of the last fault. A job that is not back within `patience` of its end takes infinity."""

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
+import math
 import random
 import statistics
 import time
 
-from resilient_tf.testing import at_step
+from resilient_tf.testing import Result, at_step
 
-from ..case import Case, Measure, Setting, Target, at_least
+from ..case import TIMELINE, Case, Figures, Measure, Setting, Target, Timeline, at_least
 from ..job import OURS, STOCK, TUNED, Job
 from ..trial import Trial
 from .speed import digits
 
 _KINDS = ("reset", "silence", "killed PS", "killed chief")
+_FAULTS, _PERIOD_SECS = 6, 30
+_LEAST_CALM_SHARE = 0.6
+_AHEAD = at_least(1, TUNED)
 
 
 def _strike(trial: Trial, kind: str, ps: str, silence_secs: float) -> None:
@@ -26,39 +31,68 @@ def _strike(trial: Trial, kind: str, ps: str, silence_secs: float) -> None:
         trial.kill(ps if kind == "killed PS" else "worker:0", restart_after=1.0)
 
 
-def _goodput(name: str, what: str, job: Job, faults: int, period: float, target: Target) -> Case:
-    def run(setting: Setting) -> dict[str, float]:
+def _figures(result: Result, start: float, period: float, kinds: list[str]) -> Figures:
+    ends = [step.ended for step in result.steps]
+
+    def step_at(second: float) -> int:
+        return result.steps[max(0, bisect.bisect(ends, start + second) - 1)].after
+
+    def rate_until(second: float, window: float) -> float:
+        return (step_at(second) - step_at(second - window)) / window
+
+    # A machine's speed drifts by more than the faults cost, so the rate is sampled all through the run.
+    before = rate_until(0, period / 2)
+    moments = [number * period for number in range(len(kinds) + 1)]
+    calm = [rate_until(moment, period / 3) for moment in moments]
+    rate = statistics.mean(each for each in calm if each > _LEAST_CALM_SHARE * before)
+    marks = [step_at(moment) for moment in moments]
+    allowed = [period - ((fault.ended or fault.started) - fault.started) for fault in result.faults]
+    losses = [seconds - (last - first) / rate for seconds, first, last in zip(allowed, marks, marks[1:])]
+    ticks = [tick / 4 for tick in range(int(4 * moments[-1]) + 1)]
+    return {
+        "goodput": 1 - sum(losses) / sum(allowed),
+        "steps kept": (marks[-1] - marks[0]) / moments[-1],
+        "fault-free rate": rate,
+        "rate before any fault": before,
+        **{
+            f"cost of a {kind}": statistics.mean(
+                [loss for each, loss in zip(kinds, losses) if each == kind] or [math.nan]
+            )
+            for kind in _KINDS
+        },
+        TIMELINE: Timeline(ticks, [step_at(tick) - marks[0] for tick in ticks], list(zip(moments, kinds))),
+    }
+
+
+def _goodput(name: str, what: str, job: Job, target: Target, sides: tuple[str, ...] = (OURS, TUNED)) -> Case:
+    def run(setting: Setting) -> Figures:
         chance = random.Random(setting.seed)
-        # Drawn without putting back, so that a short run meets every kind.
-        kinds = [kind for _ in range(faults) for kind in chance.sample(_KINDS, len(_KINDS))]
-        count, every = int(setting.size(faults, 2)), setting.size(period, 4)
+        # Drawn without putting back, so that each run meets every kind.
+        kinds = [kind for _ in range(2) for kind in chance.sample(_KINDS, len(_KINDS))]
+        kinds, period = kinds[: int(setting.size(_FAULTS, 2))], setting.size(_PERIOD_SECS, 4)
         sized = dataclasses.replace(job, mib=setting.size(job.mib, job.mib / 32))
         with Trial(setting.side, sized) as trial:
-            trial.warm_up(1.0)
-            calm_since, calm_step = time.time(), trial.step
-            trial.watch(every / 3)
-            started, first_step = time.time(), trial.step
-            rate = (first_step - calm_step) / (started - calm_since)
-            for number, kind in enumerate(kinds[:count], 1):
+            trial.warm_up(period * 2 / 3)
+            start = time.time()
+            for number, kind in enumerate(kinds, 1):
                 _strike(trial, kind, f"ps:{chance.randrange(2)}", setting.size(8, 1))
-                result = trial.watch(started + number * every - time.time())
-            seconds = time.time() - started
-        outside = seconds - sum(fault.ended - fault.started for fault in result.faults if fault.ended)
-        kept = result.step - first_step
-        return {
-            "goodput": kept / (rate * outside),
-            "steps kept": kept / seconds,
-            "steps lost": result.steps_lost,
-        }
+                result = trial.watch(start + number * period - time.time())
+        return _figures(result, start, period, kinds)
 
     method = (
-        f"{what}, with a fault every {period:g} s for {faults * period:g} s, drawn by seed from a 1 s "
-        f"reset, 8 s of silence, a killed PS and a killed chief. Goodput is the steps kept, over what "
-        f"the time outside the faults allows at the rate of the {period / 3:g} s before them. Tuned stock "
-        f"saves every {job.tuned_save_secs:g} s."
+        f"{what}, with a fault every {_PERIOD_SECS} s for {_FAULTS * _PERIOD_SECS} s, drawn by seed from a "
+        "1 s reset, 8 s of silence, and a PS or the chief killed for 1 s. Goodput is the steps kept, over "
+        "what the time outside the faults allows at the side's own fault-free rate. That is its mean rate in "
+        f"the {_PERIOD_SECS // 3} s before each fault and before the end, wherever it was back by then. A "
+        "fault's cost is the shortfall until the next fault, in seconds of training. Tuned stock saves every "
+        f"{job.tuned_save_secs:g} s, which about balances the time to save against the work lost."
     )
-    measures = [Measure("goodput", "share", target), Measure("steps kept", "steps/s"), Measure("steps lost")]
-    return Case(name, method, run, measures, (OURS, TUNED), repeats=1)
+    measures = [Measure("goodput", "share", target)]
+    measures += [
+        Measure(name, "steps/s") for name in ("steps kept", "fault-free rate", "rate before any fault")
+    ]
+    measures += [Measure(f"cost of a {kind}", "s") for kind in _KINDS]
+    return Case(name, method, run, measures, sides, repeats=1)
 
 
 def _accuracy(setting: Setting) -> dict[str, float]:
@@ -74,7 +108,6 @@ def _accuracy(setting: Setting) -> dict[str, float]:
         return {"accuracy": trial.wait()["worker:0"].reports[-1]["accuracy"]}
 
 
-_AHEAD = at_least(1, TUNED)
 _WITHIN_SPREAD = Target(
     "at least stock's lowest", lambda samples: statistics.median(samples[OURS]) >= min(samples[STOCK])
 )
@@ -89,10 +122,13 @@ CASES = [
         repeats=5,
         budget_secs=35,
     ),
-    _goodput("goodput", "The small model", Job(), 6, 30, at_least(0.95)),
-    _goodput("goodput-100mib", "100 MiB of tables", Job("tables", 100, tuned_save_secs=10), 4, 15, _AHEAD),
-    _goodput("goodput-1gib", "1 GiB of tables", Job("tables", 1024, tuned_save_secs=20), 4, 20, _AHEAD),
+    _goodput("goodput", "The small model", Job(tuned_save_secs=2), at_least(0.95), (OURS, STOCK, TUNED)),
+    _goodput("goodput-100mib", "100 MiB of tables", Job("tables", 100, tuned_save_secs=4), _AHEAD),
+    _goodput("goodput-1gib", "1 GiB of tables", Job("tables", 1024, tuned_save_secs=10), _AHEAD),
     _goodput(
-        "goodput-sync", "The small model under SyncReplicasOptimizer", Job(coupling="sync"), 4, 15, _AHEAD
+        "goodput-sync",
+        "The small model under SyncReplicasOptimizer",
+        Job(coupling="sync", tuned_save_secs=2),
+        _AHEAD,
     ),
 ]

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import os
 import statistics
 import time
+from pathlib import Path
 from typing import Any
+
+import psutil
 
 from ..case import Case, Measure, Setting, Target, at_least, at_most
 from ..job import OURS, STOCK, Job
 from ..trial import Trial
+
+_SETTLE_SECS, _TIMED_SECS = 1, 6
 
 
 @functools.lru_cache(maxsize=None)
@@ -19,16 +26,57 @@ def digits() -> Any:
     return load_digits(return_X_y=True)
 
 
+def _pin(trial: Trial, cores: list[int]) -> None:
+    for task in trial.result().tasks.values():
+        for thread in psutil.Process(task.pid).threads():
+            with contextlib.suppress(ProcessLookupError):
+                os.sched_setaffinity(thread.id, cores)
+
+
 def _rate(name: str, model: str, what: str, share: float) -> Case:
     def run(setting: Setting) -> dict[str, float]:
-        job = Job(model, data=digits() if model == "convnet" else None, timed_secs=setting.size(4, 1))
-        with Trial(setting.side, job, proxies=False, watch_steps=False) as trial:
-            trial.launch("training:count_steps")
-            return {"rate": sum(trial.wait().values.values())}
+        job = Job(model, data=digits() if model == "convnet" else None)
+        cores = sorted(os.sched_getaffinity(0))
+        halves = [cores[: (len(cores) + 1) // 2], cores[len(cores) // 2 :]]
+        with contextlib.ExitStack() as stack:
+            trials = [
+                stack.enter_context(Trial(side, job, proxies=False, watch_steps=False))
+                for side in (OURS, STOCK)
+            ]
+            for trial in trials:
+                trial.launch("training:count_steps")
+            for trial in trials:
+                trial.watch(
+                    60, lambda result, tasks=trial.workers: all(result[task].reports for task in tasks)
+                )
+            begins = time.time() + _SETTLE_SECS
+            ends = begins + setting.size(_TIMED_SECS, 1)
+            while time.time() < ends:
+                halves.reverse()
+                for trial, half in zip(trials, halves):
+                    _pin(trial, half)
+                time.sleep(0.5)
+            for trial in trials:
+                Path(trial.job.stop_file).touch()
+            steps = [[end for own in trial.wait().values.values() for end in own] for trial in trials]
+        ours, stock = (sum(begins <= end < ends for end in each) / (ends - begins) for each in steps)
+        return {"rate": ours, "stock's rate": stock, "share of stock's": ours / stock}
 
-    method = f"Both workers' steps of {what}, unpaced and unwatched, over 4 s."
+    method = (
+        f"Both workers' steps of {what}, unpaced and unwatched, over {_TIMED_SECS} s. A machine's speed "
+        "drifts by more than the difference, so ours and stock run at once. Each has half of the cores, and "
+        "they swap halves twice a second."
+    )
+    target = Target(f"median at least {share:g}", lambda samples: statistics.median(samples[OURS]) >= share)
+    measures = [Measure("rate", "steps/s"), Measure("stock's rate", "steps/s")]
     return Case(
-        name, method, run, [Measure("rate", "steps/s", at_least(share, STOCK))], (OURS, STOCK), budget_secs=30
+        name,
+        method,
+        run,
+        [*measures, Measure("share of stock's", "", target)],
+        (OURS,),
+        repeats=9,
+        budget_secs=120,
     )
 
 
