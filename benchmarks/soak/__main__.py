@@ -7,7 +7,9 @@ import shutil
 import sys
 import tempfile
 import time
+import traceback
 
+from resilient_tf.log import one_line
 from resilient_tf.testing import Cluster
 
 from ..machine import quiet_tensorflow
@@ -35,9 +37,9 @@ def _play(episode: Episode, verbose: bool) -> bool:
                 player.play(blows)
             story.append("the end")
             player.end()
-        except AssertionError as error:
-            print(error, "\nThe schedule, up to the failure:", *story, sep="\n")
-            print(f"FAILED: {str(error).splitlines()[0]}\nThe logs are in {directory}/logs.")
+        except Exception as error:
+            print(traceback.format_exc(), "The schedule, up to the failure:", *story, sep="\n")
+            print(f"FAILED: {one_line(error)}\nThe logs are in {directory}/logs.")
             return False
     shutil.rmtree(directory)
     growth = ", ".join(f"{amount:.0f} {what}" for what, amount in resources.growth.items())

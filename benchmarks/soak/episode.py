@@ -41,7 +41,9 @@ class Player:
     def begin(self) -> None:
         self._start(self._job)
         self._await_steps()
-        self._cluster.wait_until((self._record / "checkpoint").exists, timeout=_PATIENCE_SECS)
+        # Deleting the spool takes the working copy along, and with it any file that has yet to be sent.
+        for name in ("checkpoint", "graph.pbtxt"):
+            self._cluster.wait_until((self._record / name).exists, timeout=_PATIENCE_SECS)
 
     def play(self, blows: list[Blow]) -> None:
         before = self._cluster.result()
