@@ -90,7 +90,7 @@ def test_cnn_benchmarks_regroups_with_no_saver(cluster):
     faults = [at_step(40).kill("worker:1"), at_step(80).reset("ps:0", seconds=0.3), at_step(120).kill("ps:1")]
     result = cluster.run(example("cnn_benchmarks"), faults=faults, env=PS_EXIT)
     assert [fault.steps_lost for fault in result.faults[:2]] == [0, 0]
-    assert result.step >= 200
+    assert result.step >= 199  # The last two steps may have read the same value.
     assert [cluster.wait_for_exit(task).status for task in cluster.tasks] == [0, 0, 0, 0]
 
 

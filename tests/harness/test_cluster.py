@@ -16,7 +16,8 @@ FOR_EVER = 10**9
 def test_sees_every_step_of_a_job(cluster, resource):
     result = cluster.run(jobs.train, args=(200,), kwargs={"resource": resource})
     assert len(result.steps) == sum(value["count"] for value in result.values.values())
-    assert 200 <= result.step <= len(result.steps) + 1
+    # Two workers' last steps may both have read the same value.
+    assert 199 <= result.step <= len(result.steps) + 1
     assert result.steps_lost == 0
     assert result["ps:1"].status is None
 
