@@ -38,7 +38,7 @@ def test_inception_outlives_a_reset_and_its_chief_and_every_task_exits(cluster):
 @slow
 @pytest.mark.parametrize("counter", ["local", "global"])
 def test_euler_keeps_its_count_of_finished_workers(cluster, counter):
-    cluster.start(example("euler", "--steps=600", f"--counter={counter}"))
+    cluster.start(example("euler", "--steps=1200", f"--counter={counter}"))
     cluster.wait_for_log("worker:1", "finished as number 1")
     reset_and_recover(cluster)
     cluster.restart("worker:0")
@@ -56,7 +56,7 @@ def _pretrain(directory):
 
 def test_object_detection_warm_starts_and_trains_through_resets(cluster):
     _pretrain(cluster.disk("worker:0"))
-    cluster.start(example("object_detection", "--fine_tune_checkpoint=pretrained", "--steps=400"))
+    cluster.start(example("object_detection", "--fine_tune_checkpoint=pretrained", "--steps=700"))
     all_step(cluster)
     reset_and_recover(cluster)
     result = cluster.wait()
@@ -65,7 +65,7 @@ def test_object_detection_warm_starts_and_trains_through_resets(cluster):
     assert abs(saved(directory, "weights") - 1).max() < 0.1
     cluster.stop()
     again = cluster.run(example("object_detection", "--steps=1"), only=["ps:0", "ps:1", "worker:0"])
-    assert again.steps[0].before >= 400
+    assert again.steps[0].before >= 700
 
 
 @slow
