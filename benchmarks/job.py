@@ -23,6 +23,8 @@ class Job:
     """`none`, `barrier` or `sync`."""
     pace_secs: float = 0.01
     """A sleep in each step, which stands for an accelerator and leaves the cores to the cluster."""
+    least_step_secs: float = 0
+    """Each step is padded to this length, so that the rate does not follow the machine's drifting speed."""
     last_step: int | None = None
     save_secs: float | None = 600
     tuned_save_secs: float = 5

@@ -51,9 +51,9 @@ class Training:
 
     def step(self, sess: Any) -> bool:
         """Makes a step, and tells whether to go on."""
+        earliest_end = time.monotonic() + self.job.least_step_secs
         sess.run(self.train_op)
-        if self.job.pace_secs:
-            time.sleep(self.job.pace_secs)
+        time.sleep(max(self.job.pace_secs, earliest_end - time.monotonic()))
         return not os.path.exists(self.job.stop_file)
 
     def open_session(self, saver: Any = None) -> Any:

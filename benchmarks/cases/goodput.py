@@ -18,7 +18,7 @@ from .speed import digits
 
 _KINDS = ("reset", "silence", "killed PS", "killed chief")
 _FAULTS, _PERIOD_SECS = 6, 30
-_LEAST_CALM_SHARE = 0.6
+_STEP_SECS = 0.03
 _AHEAD = at_least(1, TUNED)
 
 
@@ -37,14 +37,8 @@ def _figures(result: Result, start: float, period: float, kinds: list[str]) -> F
     def step_at(second: float) -> int:
         return result.steps[max(0, bisect.bisect(ends, start + second) - 1)].after
 
-    def rate_until(second: float, window: float) -> float:
-        return (step_at(second) - step_at(second - window)) / window
-
-    # A machine's speed drifts by more than the faults cost, so the rate is sampled all through the run.
-    before = rate_until(0, period / 2)
+    rate = (step_at(0) - step_at(-period / 2)) / (period / 2)
     moments = [number * period for number in range(len(kinds) + 1)]
-    calm = [rate_until(moment, period / 3) for moment in moments]
-    rate = statistics.mean(each for each in calm if each > _LEAST_CALM_SHARE * before)
     marks = [step_at(moment) for moment in moments]
     allowed = [period - ((fault.ended or fault.started) - fault.started) for fault in result.faults]
     losses = [seconds - (last - first) / rate for seconds, first, last in zip(allowed, marks, marks[1:])]
@@ -53,7 +47,6 @@ def _figures(result: Result, start: float, period: float, kinds: list[str]) -> F
         "goodput": 1 - sum(losses) / sum(allowed),
         "steps kept": (marks[-1] - marks[0]) / moments[-1],
         "fault-free rate": rate,
-        "rate before any fault": before,
         **{
             f"cost of a {kind}": statistics.mean(
                 [loss for each, loss in zip(kinds, losses) if each == kind] or [math.nan]
@@ -70,7 +63,8 @@ def _goodput(name: str, what: str, job: Job, target: Target, sides: tuple[str, .
         # Drawn without putting back, so that each run meets every kind.
         kinds = [kind for _ in range(2) for kind in chance.sample(_KINDS, len(_KINDS))]
         kinds, period = kinds[: int(setting.size(_FAULTS, 2))], setting.size(_PERIOD_SECS, 4)
-        sized = dataclasses.replace(job, mib=setting.size(job.mib, job.mib / 32))
+        mib = setting.size(job.mib, job.mib / 32)
+        sized = dataclasses.replace(job, mib=mib, pace_secs=0, least_step_secs=_STEP_SECS)
         with Trial(setting.side, sized) as trial:
             trial.warm_up(period * 2 / 3)
             start = time.time()
@@ -81,16 +75,14 @@ def _goodput(name: str, what: str, job: Job, target: Target, sides: tuple[str, .
 
     method = (
         f"{what}, with a fault every {_PERIOD_SECS} s for {_FAULTS * _PERIOD_SECS} s, drawn by seed from a "
-        "1 s reset, 8 s of silence, and a PS or the chief killed for 1 s. Goodput is the steps kept, over "
-        "what the time outside the faults allows at the side's own fault-free rate. That is its mean rate in "
-        f"the {_PERIOD_SECS // 3} s before each fault and before the end, wherever it was back by then. A "
-        "fault's cost is the shortfall until the next fault, in seconds of training. Tuned stock saves every "
-        f"{job.tuned_save_secs:g} s, which about balances the time to save against the work lost."
+        "1 s reset, 8 s of silence, and a PS or the chief killed for 1 s. Steps are padded to "
+        f"{1000 * _STEP_SECS:g} ms. Goodput is the steps kept, over what the time outside the faults allows "
+        f"at the side's own rate in the {_PERIOD_SECS // 2} s before them. A fault's cost is the shortfall "
+        f"until the next fault, in seconds of training. Tuned stock saves every {job.tuned_save_secs:g} s, "
+        "which about balances the time to save against the work lost."
     )
-    measures = [Measure("goodput", "share", target)]
-    measures += [
-        Measure(name, "steps/s") for name in ("steps kept", "fault-free rate", "rate before any fault")
-    ]
+    measures = [Measure("goodput", "share", target), Measure("steps kept", "steps/s", _AHEAD)]
+    measures.append(Measure("fault-free rate", "steps/s"))
     measures += [Measure(f"cost of a {kind}", "s") for kind in _KINDS]
     return Case(name, method, run, measures, sides, repeats=1)
 
