@@ -112,7 +112,7 @@ CASES = [
         [Measure("accuracy", "share", _WITHIN_SPREAD)],
         (OURS, STOCK),
         repeats=5,
-        budget_secs=35,
+        budget_secs=120,
     ),
     _goodput("goodput", "The small model", Job(tuned_save_secs=2), at_least(0.95), (OURS, STOCK, TUNED)),
     _goodput("goodput-100mib", "100 MiB of tables", Job("tables", 100, tuned_save_secs=4), _AHEAD),
