@@ -164,7 +164,7 @@ class ResilientMonitoredSession(tf.train.MonitoredSession):
 
     def _saving(self) -> Any:
         assert self._session is not None
-        return contextlib.nullcontext() if self._closing else self._session.savers.scheduled()
+        return contextlib.nullcontext() if self._closing else self._session.savers.scheduled.raised()
 
     def _local(self, path: Any) -> str:
         """Where stock code should write, which may not know the directory's scheme."""

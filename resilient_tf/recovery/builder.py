@@ -95,7 +95,7 @@ class Builder:
                 self._set_up.run_local_init(link, guarded=outcome.continues or is_recovery)
                 if is_recovery:
                     current.is_replaying = True
-                    with self._set_up.guard.on_this_thread():
+                    with self._set_up.guard.applies.raised():
                         self._set_up.replay(connection, by_hand)
                         self._tell_user()
                 elif outcome.action == "adopt":

@@ -211,10 +211,11 @@ class Chief(Role):
         self._begin_load(link, view, self.marker, fence=self.job.coupling.coupled)
         lost = ", ".join(view.empty) or (self._unreported.lost_servers if self._unreported else "")
         previous_step = self.parts.loader.read_step(link) if self._unreported is None else None
+        is_first_load = not self.started and self._start is not Start.ADOPT
         # A start-up that has loaded no live training simply begins again, warm start and all.
-        begins_again = not self.started and self._start is not Start.ADOPT and not self.marker.load_continues
+        begins_again = is_first_load and not self.marker.load_continues
         outcome = None if begins_again else self.parts.loader.from_snapshot(link)
-        if outcome is None and not self.started and self._start is not Start.ADOPT:
+        if outcome is None and is_first_load:
             outcome = self._load_as_stock_does(link)
         outcome = self._end_load(connection, outcome or self._from_checkpoint_of_this_run(link, view))
         self.parts.journal.mark_rollback(outcome.step)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
-import threading
-from typing import Any, Iterator
+from typing import Any
 
 from ..log import logger
 from ..runtime import graphs
+from ..runtime.calls import ThreadFlag
 from ..runtime.compat import tf
 from ..runtime.link import Link
 from ..runtime.model import ASSIGNMENTS, Variable, is_shared
@@ -20,20 +19,8 @@ class Guard:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._reported: set[Any] = set()
-        self._threads: set[int] = set()
-
-    @contextlib.contextmanager
-    def on_this_thread(self) -> Iterator[None]:
-        """Inside, what the script runs on the session is set-up."""
-        self._threads.add(threading.get_ident())
-        try:
-            yield
-        finally:
-            self._threads.discard(threading.get_ident())
-
-    @property
-    def applies(self) -> bool:
-        return threading.get_ident() in self._threads
+        self.applies = ThreadFlag()
+        """Raised where what the script runs on the session is set-up."""
 
     def run(self, link: Link, fetches: Any, feed_dict: Any = None, *rest: Any) -> Any:
         """Like `link.run`. A skipped assignment gives the variable's value."""

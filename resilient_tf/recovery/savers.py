@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
 import os
 import threading
 import time
-from typing import Any, Iterator
+from typing import Any
 
 from ..checkpoint.bundle import BundleError, MissingFileError, open_checkpoint
 from ..checkpoint.directory import RunDirectory
@@ -17,6 +16,7 @@ from ..checkpoint.restore import restore
 from ..errors import CheckpointCorruptError
 from ..log import logger
 from ..runtime import compat
+from ..runtime.calls import ThreadFlag
 from ..runtime.compat import tf
 from ..storage.resolver import is_url
 from .keeper import Keeper
@@ -51,16 +51,8 @@ class SaverCalls:
     def __init__(self, keeper: Keeper, lifecycle: Lifecycle) -> None:
         self._keeper, self._parts, self._job = keeper, keeper.parts, keeper.job
         self._directories = lifecycle.other_directories
-        self._scheduling: set[int] = set()
-
-    @contextlib.contextmanager
-    def scheduled(self) -> Iterator[None]:
-        """Saves made inside belong to a schedule, and nobody waits to read them."""
-        self._scheduling.add(threading.get_ident())
-        try:
-            yield
-        finally:
-            self._scheduling.discard(threading.get_ident())
+        self.scheduled = ThreadFlag()
+        """Raised where saves belong to a schedule, and nobody waits to read them."""
 
     def save(
         self,
@@ -157,7 +149,7 @@ class SaverCalls:
         if path == self._parts.loader.verified:
             return False
         if keeper.is_building:
-            return keeper.set_up.guard.applies
+            return bool(keeper.set_up.guard.applies)
         if not (keeper.first_outcome and keeper.first_outcome.continues) or self._parts.observer.steps_made:
             return False
         # Asking for an older checkpoint of this run is a choice. The newest, or a warm start, is a habit.
@@ -181,9 +173,7 @@ class SaverCalls:
     def _is_scheduled(self, saver: Any) -> bool:
         if type(saver).save is not tf.train.Saver.save:
             return False  # A subclass may go on to use the files.
-        return threading.get_ident() in self._scheduling or isinstance(
-            threading.current_thread(), compat.SupervisorSaverThread
-        )
+        return bool(self.scheduled) or isinstance(threading.current_thread(), compat.SupervisorSaverThread)
 
     def _was_just_restored(self, save: Save) -> bool:
         """Stock's hook and Supervisor save at once, over the checkpoint that they have just read."""

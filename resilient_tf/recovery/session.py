@@ -103,11 +103,8 @@ class ResilientSession(compat.HollowSession):
         """For what a wrapper does once the session is open. `replay` does it again after a recovery."""
         keeper = self.keeper
         assert keeper.first_outcome is not None
-        with (
-            keeper.set_up.guard.on_this_thread()
-            if keeper.first_outcome.continues
-            else contextlib.nullcontext()
-        ):
+        guarded = keeper.set_up.guard.applies
+        with guarded.raised() if keeper.first_outcome.continues else contextlib.nullcontext():
             yield
         keeper.set_up.replays.append(replay)
         if not keeper.job.in_process and (keeper.recoveries or keeper.current.ready is None):

@@ -8,7 +8,7 @@ import os
 import queue
 import threading
 import time
-from typing import Any, Callable
+from typing import Any, Callable, Iterator
 
 _IDLE_HELPER_SECS = 5.0
 _SETTLE_SECS = 2.0
@@ -94,6 +94,24 @@ def _settle() -> None:
             while True:
                 _idle_helpers.pop().put(_dismissal)
         time.sleep(0.005)
+
+
+class ThreadFlag:
+    """True on each thread that is inside `raised()`."""
+
+    def __init__(self) -> None:
+        self._threads: set[int] = set()
+
+    def __bool__(self) -> bool:
+        return threading.get_ident() in self._threads
+
+    @contextlib.contextmanager
+    def raised(self) -> Iterator[None]:
+        self._threads.add(threading.get_ident())
+        try:
+            yield
+        finally:
+            self._threads.discard(threading.get_ident())
 
 
 def in_parallel(jobs: list[Callable[[], Any]]) -> list[Any]:
