@@ -44,6 +44,7 @@ StockSupervisor = supervisor.Supervisor
 stock_training_session = monitored_session.MonitoredTrainingSession
 stock_save = tf.train.Saver.save
 stock_restore = tf.train.Saver.restore
+stock_checkpoint_reader = tf.train.NewCheckpointReader
 
 USE_DEFAULT = monitored_session.USE_DEFAULT
 SupervisorSaverThread = supervisor.SVTimerCheckpointThread

@@ -1,7 +1,11 @@
 """TensorFlow's own save and restore ops, as the reference for the format."""
 
+import cramjam
 import numpy as np
 
+from resilient_tf.checkpoint.bundle import format as bundle_format
+from resilient_tf.checkpoint.bundle import table
+from resilient_tf.checkpoint.bundle.files import InputFile
 from resilient_tf.runtime.compat import tf
 
 
@@ -45,6 +49,22 @@ def restore(prefix, key, dtype, shape=None, box=None):
             prefix=str(prefix), tensor_names=[key], shape_and_slices=[_spec(shape, box)], dtypes=[dtype]
         )
         return np.asarray(session.run(value), object if dtype == tf.string else None)
+
+
+def compress(path):
+    """Rewrites an index or a V1 file with Snappy blocks, as some builds of TensorFlow write them."""
+    rows, output = list(table.read_table(InputFile(str(path)))), bytearray()
+
+    def append(block_rows):
+        block = bytes(cramjam.snappy.compress_raw(table._encode_block(block_rows)))
+        handle = len(output), len(block)
+        output.extend(block + b"\1" + bundle_format.crc_bytes(bundle_format.extend_crc(0, block + b"\1")))
+        return handle
+
+    listing = [(rows[-1][0], table._encode_handle(append(rows)))]
+    footer = table._footer(append([]), append(listing))
+    with open(path, "wb") as file:
+        file.write(output + footer)
 
 
 def save_iterator(prefix):

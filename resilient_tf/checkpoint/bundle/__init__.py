@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import os
 
-from .files import BundleError, MissingFileError
+from .files import BundleError, MissingFileError, UnfamiliarError
 from .format import index_path
-from .legacy import LegacyReader, legacy_shards
 from .reader import BundleReader
+from .stock_reader import open_v1, open_v2
 from .tensors import Box, Reader, TensorInfo
 from .writer import BundleWriter, TensorSink
 
@@ -30,11 +30,13 @@ __all__ = [
 def open_checkpoint(prefix: str | os.PathLike[str]) -> Reader:
     """Opens a local checkpoint of either format.
 
-    Damage raises `BundleError`. An `OSError` says nothing about the checkpoint: no permission, say.
+    Damage raises `BundleError`, here or when the tensor is read. An `OSError` says nothing about the
+    checkpoint: no permission, say.
     """
     prefix = os.fspath(prefix)
     if not os.path.exists(index_path(prefix)):
-        shards = legacy_shards(prefix)
-        if shards:
-            return LegacyReader(prefix, shards)
-    return BundleReader(prefix)
+        return open_v1(prefix) or BundleReader(prefix)
+    try:
+        return BundleReader(prefix)
+    except UnfamiliarError:
+        return open_v2(prefix)

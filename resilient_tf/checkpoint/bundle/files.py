@@ -20,6 +20,10 @@ class MissingFileError(BundleError):
     """One of a checkpoint's files is not there."""
 
 
+class UnfamiliarError(BundleError):
+    """An index that passes its checksums says something that this reader does not know."""
+
+
 class SharedFile:
     """A descriptor that stays open until the last call on it has returned.
 

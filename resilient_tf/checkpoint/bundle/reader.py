@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Iterable
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
 from ...runtime.compat import tensor_bundle_pb2, tf
-from .files import BundleError, InputFile
+from .files import BundleError, InputFile, UnfamiliarError
 from .format import BUNDLE_VERSION, HEADER_KEY, SLICE_KEY_PREFIX, WHOLE_AXIS, data_path, index_path, slice_key
 from .pieces import Piece, piece_class
 from .table import read_table
@@ -21,6 +21,8 @@ class BundleReader(Reader):
         self.tensors: dict[str, TensorInfo] = {}
         self.pieces: dict[str, list[tuple[Box, Piece]]] = {}
         self._partitions: dict[str, Partitions] = {}
+        self._faults: dict[str, BundleError] = {}
+        """As in TensorFlow, a missing or short data file spoils only the tensors that it lacks."""
         self._shards: dict[int, InputFile] = {}
         index = InputFile(index_path(prefix))
         try:
@@ -32,7 +34,7 @@ class BundleReader(Reader):
             index.close()
 
     def _garbled(self, how: str) -> BundleError:
-        return BundleError(f"{index_path(self.prefix)} {how}.")
+        return UnfamiliarError(f"{index_path(self.prefix)} {how}.")
 
     def _parse(self, message: Any, rows: dict[bytes, bytes], key: bytes, what: str) -> Any:
         try:
@@ -63,6 +65,15 @@ class BundleReader(Reader):
         if shape and min(shape) < 0:
             raise self._garbled(f"gives {name!r} the shape {shape}")
         self.tensors[name] = TensorInfo(dtype, shape)
+        try:
+            self._load_pieces(rows, key, name, entry)
+        except UnfamiliarError:
+            raise
+        except BundleError as fault:
+            self._faults[name] = fault
+
+    def _load_pieces(self, rows: dict[bytes, bytes], key: bytes, name: str, entry: Any) -> None:
+        shape = self.tensors[name].shape
         if not entry.slices:
             self.pieces[name] = [(whole(shape), self._piece(name, entry, shape))]
             return
@@ -89,26 +100,35 @@ class BundleReader(Reader):
         dtype = self.tensors[name].dtype
         return piece_class(dtype)(name, self._shards[shard], entry, dtype, shape)
 
-    def _covering(self, key: str, box: Box) -> list[tuple[int, Box]]:
+    def require(self, keys: Iterable[str]) -> None:
+        """Raises unless the files are long enough to hold these tensors."""
+        for key in keys:
+            if key in self._faults:
+                raise self._faults[key]
+
+    def _meeting(self, key: str, box: Box) -> list[tuple[int, Box]]:
+        self.require([key])
         if key not in self._partitions:
             return [(0, box)] if volume(box[1]) else []
-        parts = self._partitions[key].meeting(box)
-        if sum(volume(size) for _, (_, size) in parts) != volume(box[1]):
-            raise BundleError(f"{self.prefix} lacks some partitions of {key!r}.")
-        return parts
+        return self._partitions[key].meeting(box)
+
+    def covers(self, key: str, box: Box | None = None) -> bool:
+        box = box or whole(self.tensors[key].shape)
+        return sum(volume(size) for _, (_, size) in self._meeting(key, box)) == volume(box[1])
 
     def _read(self, key: str, box: Box) -> np.ndarray:
-        parts = self._covering(key, box)
+        if not self.covers(key, box):
+            raise BundleError(f"{self.prefix} lacks some partitions of {key!r}.")
         result = np.empty(box[1], numpy_type(self.tensors[key].dtype))
-        for position, part in parts:
+        for position, part in self._meeting(key, box):
             stored, piece = self.pieces[key][position]
             piece.read_into(view_of(result, _relative(part, box)), _relative(part, stored))
         return result
 
-    def verify(self, progress: Progress | None = None) -> None:
-        for key in self._partitions:
-            self._covering(key, whole(self.tensors[key].shape))
-        pieces = [piece for stored in self.pieces.values() for _, piece in stored]
+    def verify(self, progress: Progress | None = None, keys: Iterable[str] | None = None) -> None:
+        chosen = self._chosen(keys)
+        self.require(chosen)
+        pieces = [piece for key in chosen for _, piece in self.pieces[key]]
         done, total = 0, sum(piece.size for piece in pieces)
         for piece in sorted(pieces, key=lambda piece: (piece.file.path, piece.offset)):
             for count in piece.check():

@@ -6,18 +6,21 @@ followed by its compression type and its CRC.
 
 from __future__ import annotations
 
+import contextlib
 import struct
 from typing import Iterable, Iterator, Tuple
 
-from .files import BundleError, InputFile
+import cramjam
+
+from .files import BundleError, InputFile, UnfamiliarError
 from .format import crc_bytes, decode_varint, encode_varint, extend_crc
 
 Row = Tuple[bytes, bytes]
 _Handle = Tuple[int, int]
 
-_MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
+MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
 _HANDLES_BYTES = 40
-_UNCOMPRESSED = b"\x00"
+_UNCOMPRESSED, _SNAPPY = b"\x00", b"\x01"
 _BLOCK_BYTES = 16 << 10
 
 
@@ -33,22 +36,21 @@ def check_table(file: InputFile) -> None:
 
 
 def _data_blocks(file: InputFile) -> list[_Handle]:
-    footer_bytes = _HANDLES_BYTES + len(_MAGIC)
+    footer_bytes = _HANDLES_BYTES + len(MAGIC)
     footer = file.read(max(file.size - footer_bytes, 0), footer_bytes).tobytes()
-    if not footer.endswith(_MAGIC):
+    if not footer.endswith(MAGIC):
         raise BundleError(f"{file.path} is cut short or is not a checkpoint: it lacks the closing signature.")
     try:
         meta, position = _decode_handle(footer, 0)
         listing, position = _decode_handle(footer, position)
-        if footer != _footer(meta, listing):
-            raise IndexError("stray bytes")
         _rows(file, meta)
         return [_decode_handle(value, 0)[0] for _, value in _rows(file, listing)]
     except IndexError:
         raise BundleError(f"{file.path} has a garbled footer.") from None
 
 
-def _check_block(file: InputFile, handle: _Handle, pieces: Iterable) -> None:
+def _check_block(file: InputFile, handle: _Handle, pieces: Iterable) -> bytes:
+    """Returns its compression type."""
     offset, size = handle
     crc = 0
     for piece in pieces:
@@ -56,13 +58,24 @@ def _check_block(file: InputFile, handle: _Handle, pieces: Iterable) -> None:
     trailer = file.read(offset + size, 5).tobytes()
     if trailer[1:] != crc_bytes(extend_crc(crc, trailer[:1])):
         raise BundleError(f"{file.path} fails its checksum in the block at byte {offset}.")
-    if trailer[:1] != _UNCOMPRESSED:
-        raise BundleError(f"{file.path} is compressed, which TensorFlow's savers never do.")
+    return trailer[:1]
+
+
+def _read_block(file: InputFile, handle: _Handle) -> bytes:
+    block = file.read(*handle).tobytes()
+    compression = _check_block(file, handle, [block])
+    if compression == _UNCOMPRESSED:
+        return block
+    if compression == _SNAPPY:
+        with contextlib.suppress(cramjam.DecompressionError):
+            return bytes(cramjam.snappy.decompress_raw(block))
+    raise UnfamiliarError(
+        f"{file.path} has a block at byte {handle[0]} that is compressed in an unknown way."
+    )
 
 
 def _rows(file: InputFile, handle: _Handle) -> list[Row]:
-    block = file.read(*handle).tobytes()
-    _check_block(file, handle, [block])
+    block = _read_block(file, handle)
     end = len(block) - 4 * (int.from_bytes(block[-4:], "little") + 1)
     rows, key, position = [], b"", 0
     try:
@@ -91,7 +104,7 @@ def _encode_handle(handle: _Handle) -> bytes:
 
 
 def _footer(meta: _Handle, listing: _Handle) -> bytes:
-    return (_encode_handle(meta) + _encode_handle(listing)).ljust(_HANDLES_BYTES, b"\x00") + _MAGIC
+    return (_encode_handle(meta) + _encode_handle(listing)).ljust(_HANDLES_BYTES, b"\x00") + MAGIC
 
 
 def encode_table(rows: Iterable[Row]) -> bytes:

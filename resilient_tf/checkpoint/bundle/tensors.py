@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import functools
 import operator
-from typing import Any, Callable, Mapping, NamedTuple, Sequence, Tuple
+from typing import Any, Callable, Iterable, Mapping, NamedTuple, Sequence, Tuple
 
 import numpy as np
 
@@ -106,8 +106,15 @@ class Reader(abc.ABC):
     def _read(self, key: str, box: Box) -> np.ndarray: ...
 
     @abc.abstractmethod
-    def verify(self, progress: Progress | None = None) -> None:
-        """Checks every byte, and that partitions cover their tensor. Calls `progress(done, total)`."""
+    def verify(self, progress: Progress | None = None, keys: Iterable[str] | None = None) -> None:
+        """Checks every byte of those `keys` that it has, or of all. Calls `progress(done, total)`."""
+
+    def covers(self, key: str, box: Box | None = None) -> bool:
+        """A Saver may hold only some partitions of a tensor."""
+        return True
+
+    def _chosen(self, keys: Iterable[str] | None) -> list[str]:
+        return sorted(self.tensors if keys is None else set(keys).intersection(self.tensors))
 
     @abc.abstractmethod
     def close(self) -> None: ...

@@ -127,6 +127,7 @@ class BundleWriter:
         """Copies all of another V2 checkpoint, with its CRCs, so damage there stays detectable here."""
         source = BundleReader(os.fspath(prefix))
         with source:
+            source.require(source.tensors)
             for key, (dtype, shape) in source.tensors.items():
                 for box, piece in source.pieces[key]:
                     sink = self._reserve(key, dtype, piece.shape, shape, box, piece.size)
