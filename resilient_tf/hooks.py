@@ -7,6 +7,7 @@ import time
 from typing import Any
 
 from . import environment, log
+from .calls import spawn
 from .cluster.disks import check_directory
 from .cluster.identity import Topology, discover
 from .cluster.peers import Peers
@@ -15,11 +16,9 @@ from .cluster.watchdog import Watchdog
 from .errors import InitTimeoutError
 from .options import Options, options_from
 from .policy import check_duration
-from .recovery import preemption
 from .recovery.gate import STEP_PATIENCE_SECS, Gate
 from .recovery.session import ResilientSession
-from .runtime import compat
-from .runtime.calls import spawn
+from .runtime import compat, preemption
 from .runtime.compat import tf
 from .runtime.model import Model
 from .storage.resolver import normalise

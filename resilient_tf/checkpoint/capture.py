@@ -11,8 +11,8 @@ from typing import Any, Callable, Iterable
 
 import numpy as np
 
+from ..calls import in_parallel
 from ..runtime import graphs
-from ..runtime.calls import in_parallel
 from ..runtime.compat import tf
 from ..runtime.link import Link
 from ..runtime.model import Variable

@@ -10,8 +10,8 @@ import time
 import weakref
 from typing import Any, Callable
 
+from ..calls import spawn
 from ..log import logger
-from ..runtime.calls import spawn
 
 # A save that follows another this closely waits for it, as it would in stock.
 _BRIEF_SECS = 2.0

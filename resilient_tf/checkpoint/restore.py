@@ -7,9 +7,9 @@ import contextlib
 import functools
 from typing import Any, Callable, Iterable, Mapping
 
+from ..calls import in_parallel
 from ..options import Options
 from ..runtime import graphs
-from ..runtime.calls import in_parallel
 from ..runtime.compat import tf
 from ..runtime.link import Link
 from ..runtime.model import Model

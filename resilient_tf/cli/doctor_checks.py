@@ -20,6 +20,7 @@ import google_crc32c
 
 from .. import __version__, environment
 from ..errors import CheckpointDirUnreachableError, ResilientError
+from ..installation import install_command, pip_command, tensorflow_distributions
 from ..log import one_line
 from ..options import Options
 from ..policy import RetryPolicy
@@ -94,11 +95,24 @@ def _versions() -> Iterator[Finding]:
         yield Finding("versions", PROBLEM, f"{ours}. TensorFlow does not load: {one_line(error)}", fix)
     else:
         yield Finding("versions", OK, f"{ours}, TensorFlow {tf.__version__}.")
+    yield from _overlapping_tensorflows()
     if google_crc32c.implementation != "c":
         message = "google-crc32c lacks its C extension, so each save and restore will be very slow."
         yield Finding(
             "versions", WARNING, message, "pip install --force-reinstall --only-binary :all: google-crc32c"
         )
+
+
+def _overlapping_tensorflows() -> Iterator[Finding]:
+    found = tensorflow_distributions()
+    if len(found) > 1:
+        # The plain one is what a dependency brings in, so the other is likelier to be the user's choice.
+        wanted = max(found, key=lambda name: name != "tensorflow")
+        listing = " and ".join(f"{name} {version}" for name, version in sorted(found.items()))
+        message = f"{listing} are installed on top of each other, so their files are mixed."
+        removal = pip_command("uninstall", "-y", *sorted(found))
+        fix = f"Keep one. For {wanted}: {removal} && {pip_command('install', f'{wanted}=={found[wanted]}')}"
+        yield Finding("versions", PROBLEM, message, fix)
 
 
 def _settings(options: Options) -> Iterator[Finding]:
@@ -109,7 +123,7 @@ def _settings(options: Options) -> Iterator[Finding]:
             import prometheus_client  # noqa: F401
         except ImportError:
             message = "RESILIENT_TF_PROMETHEUS_PORT is set, and prometheus_client is not installed."
-            yield Finding("settings", PROBLEM, message, "pip install 'resilient-tf[prometheus]'")
+            yield Finding("settings", PROBLEM, message, install_command("prometheus_client"))
 
 
 def _credentials(url: str) -> Iterator[Finding]:

@@ -15,8 +15,8 @@ from .. import environment, patching
 from ..errors import InitTimeoutError, RecoveryFailedError
 from ..log import logger
 from ..options import Options
-from ..recovery import preemption
-from ..recovery.process import process
+from ..runtime import preemption
+from ..runtime.process import process
 from ..storage.resolver import resolve
 
 GAVE_UP = 138

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import queue
 import socket
 import uuid
+from concurrent import futures
 from typing import Any, Iterable
 
+from ..calls import Call
 from ..errors import CheckpointDirUnreachableError
 from ..log import one_line
-from ..runtime.calls import Call
 from ..runtime.compat import tf
 from ..runtime.link import Link, Severed, side_config
 from .identity import Topology
@@ -46,9 +46,11 @@ def check_directory(
                 link = Link(master, None, side_config(filters))
                 try:
                     Call(lambda: _exchange(link, task, ours, token)).start().result(timeout)  # noqa: B023
-                except (tf.errors.OpError, ValueError, queue.Empty) as error:
+                except (tf.errors.OpError, ValueError, futures.TimeoutError) as error:
                     reason = (
-                        f"no answer in {timeout:g} s" if isinstance(error, queue.Empty) else one_line(error)
+                        f"no answer in {timeout:g} s"
+                        if isinstance(error, futures.TimeoutError)
+                        else one_line(error)
                     )
                     raise CheckpointDirUnreachableError(
                         f"{topology.describe(task)} does not share the checkpoint directory {path} with "

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Iterable, Mapping
 
-from ..runtime.calls import Call, in_parallel
+from ..calls import Call, in_parallel
 from . import sockets
 from .identity import Topology, address_of
 from .probe import Probe, Status, probe, split_address

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import queue
 import time
+from concurrent import futures
 from typing import Any
 
 from .. import environment, log
-from ..runtime.calls import Call
+from ..calls import Call
 from ..runtime.compat import tf
 from ..runtime.graphs import job_of
 from ..runtime.link import Link, Severed, side_config
@@ -79,7 +79,7 @@ def announce_exit(master: str, placement: Placement, peers: Peers, ours: Marker)
             board.write_marker(link, dataclasses.replace(ours, chief_exited=True))
 
     # Some versions of Python start no thread at exit.
-    with contextlib.suppress(queue.Empty, tf.errors.OpError, RuntimeError):
+    with contextlib.suppress(futures.TimeoutError, tf.errors.OpError, RuntimeError):
         try:
             Call(announce).start().result(_LOOK_SECS)
         finally:
@@ -95,7 +95,7 @@ class _Reader:
         self._link = self._open()
 
     def look(self) -> View | None:
-        with contextlib.suppress(tf.errors.OpError, queue.Empty):
+        with contextlib.suppress(tf.errors.OpError, futures.TimeoutError):
             view: View = Call(lambda: self._board.look(self._link)).start().result(_LOOK_SECS)
             return view
         self.close()

@@ -6,14 +6,14 @@ nothing is wrong, however long a step takes. When it is late, probes over new co
 
 from __future__ import annotations
 
-import queue
 import socket
 import time
+from concurrent import futures
 from typing import Callable, Collection, TypeVar
 
+from ..calls import Call
 from ..errors import RecoveryFailedError, ResilientError
 from ..log import Reminder
-from ..runtime.calls import Call
 from ..runtime.link import Link, Severed
 from .peers import Peers
 from .probe import Status
@@ -94,7 +94,7 @@ class Watchdog:
         while True:
             try:
                 result = call.result(wait)
-            except queue.Empty:
+            except futures.TimeoutError:
                 pass
             else:
                 if not silent:

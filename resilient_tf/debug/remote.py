@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import os
-import queue
+from concurrent import futures
 from typing import Any, Mapping
 
+from ..calls import Call
 from ..cluster.identity import discover
 from ..log import one_line
-from ..runtime.calls import Call
 from ..runtime.compat import tf
 from ..runtime.link import Link, Severed, side_config
 from .room import shortage
@@ -38,7 +38,7 @@ def try_other_tasks(target: str, directory: str, sizes: Mapping[str, int]) -> No
         link = Link(target, None, side_config([task]))
         try:
             Call(lambda: _write(link, task, path, size)).start().result(_PATIENCE_SECS)  # noqa: B023
-        except (tf.errors.OpError, queue.Empty) as error:
+        except (tf.errors.OpError, futures.TimeoutError) as error:
             # A task that is away is the session's business, not ours.
             for symptom, resource in _REFUSALS.items():
                 if symptom in getattr(error, "message", ""):

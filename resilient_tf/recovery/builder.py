@@ -6,11 +6,11 @@ import threading
 import time
 from typing import Any, Callable
 
+from ..calls import spawn
 from ..cluster.watchdog import Watchdog
 from ..errors import InitTimeoutError, RecoveryFailedError
 from ..log import Reminder, logger, one_line
 from ..policy import retry
-from ..runtime.calls import spawn
 from ..runtime.compat import tf
 from ..runtime.link import Link, Severed
 from .classify import Meaning

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..calls import ThreadFlag
 from ..log import logger
 from ..runtime import graphs
-from ..runtime.calls import ThreadFlag
 from ..runtime.compat import tf
 from ..runtime.link import Link
 from ..runtime.model import ASSIGNMENTS, Variable, is_shared

@@ -9,10 +9,10 @@ from __future__ import annotations
 import threading
 from typing import Any, Callable, TypeVar
 
+from ..calls import spawn
 from ..errors import RecoveryFailedError
 from ..log import logger
 from ..policy import retry
-from ..runtime.calls import spawn
 from ..runtime.compat import tf
 from .builder import CLOSE_SECS, Builder
 from .chief import Chief

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import queue
 import threading
+from concurrent import futures
 from typing import Any, Callable
 
+from ..calls import Call
 from ..log import logger, one_line
 from ..runtime import compat
-from ..runtime.calls import Call
 from ..runtime.compat import tf
 from ..runtime.link import Severed
 from .connection import Connection
@@ -38,8 +38,12 @@ class LastSave:
             capture = Call(lambda: self._capture(connection, grace_secs)).start()
             try:
                 commit = capture.result(min(_CAPTURE_SHARE * grace_secs, threading.TIMEOUT_MAX))
-            except (queue.Empty, Severed, OSError, tf.errors.OpError) as error:
-                reason = "they did not answer in time" if isinstance(error, queue.Empty) else one_line(error)
+            except (futures.TimeoutError, Severed, OSError, tf.errors.OpError) as error:
+                reason = (
+                    "they did not answer in time"
+                    if isinstance(error, futures.TimeoutError)
+                    else one_line(error)
+                )
                 logger.warning("The servers' state could not be captured (%s).", reason)
         if commit is not None:
             commit()

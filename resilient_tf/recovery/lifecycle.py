@@ -3,27 +3,27 @@
 from __future__ import annotations
 
 import functools
-import queue
 import threading
 import time
+from concurrent import futures
 from typing import Any, Callable, cast
 
 from .. import events, log
+from ..calls import Call, spawn
 from ..checkpoint.directory import RunDirectory
 from ..cluster.markers import FINISHED, INTERRUPTED
 from ..cluster.ps_exit import announce_exit
 from ..log import Reminder, logger, one_line
 from ..options import Options
-from ..runtime.calls import Call, spawn
+from ..runtime import preemption
 from ..runtime.compat import tf
-from . import preemption
+from ..runtime.process import Task, process
 from .chief import Chief
 from .classify import Meaning, classify
 from .journal import Outcome
 from .keeper import Keeper
 from .last_save import LastSave
 from .pace import LEAST_INTERVAL_SECS
-from .process import Task, process
 from .worker import Worker
 
 FAILED, PREEMPTED = "failed", "preempted"
@@ -187,7 +187,7 @@ class Lifecycle:
             leave.result(_GOODBYE_SECS if ending == FINISHED else _GOODBYE_SECS / 5)
         except Exception as error:
             if ending == FINISHED:
-                reason = "it did not answer" if isinstance(error, queue.Empty) else one_line(error)
+                reason = "it did not answer" if isinstance(error, futures.TimeoutError) else one_line(error)
                 logger.warning("The cluster was not told that %s has finished (%s).", self._job.task, reason)
         if isinstance(role, Chief) and role.marker is not None and role.marker.state == FINISHED:
             job = self._job

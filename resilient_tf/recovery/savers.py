@@ -9,6 +9,7 @@ import threading
 import time
 from typing import Any
 
+from ..calls import ThreadFlag
 from ..checkpoint.bundle import BundleError, MissingFileError, open_checkpoint
 from ..checkpoint.directory import RunDirectory
 from ..checkpoint.lookup import local_prefix
@@ -16,7 +17,6 @@ from ..checkpoint.restore import restore
 from ..errors import CheckpointCorruptError
 from ..log import logger
 from ..runtime import compat
-from ..runtime.calls import ThreadFlag
 from ..runtime.compat import tf
 from ..storage.resolver import is_url
 from .keeper import Keeper

@@ -1,1 +1,1 @@
-"""TensorFlow itself: its private names, reading its graphs, and calls that can be abandoned."""
+"""TensorFlow and the process: private names, reading graphs, calls that can be abandoned, and exits."""

@@ -12,9 +12,9 @@ import threading
 import time
 from typing import Any, Callable
 
+from ..calls import Call
 from ..log import one_line
 from . import compat
-from .calls import Call
 from .compat import tf
 
 

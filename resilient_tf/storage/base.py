@@ -10,7 +10,7 @@ import posixpath
 import shutil
 import tempfile
 import uuid
-from typing import IO, Iterator, List
+from typing import IO, Callable, Iterator, List
 
 from .resolver import join
 
@@ -35,6 +35,7 @@ class Entry:
 
 
 Listing = List[Entry]
+Check = Callable[[], None]
 
 
 class Store(abc.ABC):
@@ -59,8 +60,11 @@ class Store(abc.ABC):
         """A stream to read from."""
 
     @abc.abstractmethod
-    def upload(self, source: str, name: str) -> None:
-        """Stores a local file, which must never be changed in place afterwards."""
+    def upload(self, source: str, name: str, check: Check = lambda: None) -> None:
+        """Stores a local file, which must never be changed in place afterwards.
+
+        `check` is called as the transfer goes on, and ends it by raising.
+        """
 
     @abc.abstractmethod
     def remove(self, name: str) -> None:
@@ -70,6 +74,14 @@ class Store(abc.ABC):
         """The whole of a small file."""
         with self.open(name) as stream:
             return stream.read()
+
+    def tail(self, name: str, count: int) -> bytes:
+        """The last bytes of a file that has so many."""
+        last = b""
+        with self.open(name) as stream:
+            for block in iter(lambda: stream.read(BLOCK_BYTES), b""):
+                last = (last + block)[-count:]
+        return last
 
     def write(self, name: str, data: bytes) -> None:
         with tempfile.NamedTemporaryFile() as file:
@@ -96,6 +108,10 @@ class Store(abc.ABC):
 
     def locate(self, name: str) -> str:
         return join(self.url, name)
+
+    @abc.abstractmethod
+    def at(self, url: str) -> Store:
+        """A store of this kind, with these settings, at another URL."""
 
 
 @contextlib.contextmanager

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import concurrent.futures
-import threading
 import time
-from typing import Callable, TypeVar
+from concurrent import futures
+from typing import Callable, TypeVar, cast
+
+from ..calls import Call
 
 T = TypeVar("T")
 
@@ -24,32 +25,28 @@ class Deadline:
             raise TimeoutError("Abandoned")
         self._ends = time.monotonic() + self._secs
 
-    def wait_for(self, future: concurrent.futures.Future[T]) -> T:
+    def wait_for(self, future: futures.Future[T]) -> T:
         try:
             while not future.done():
                 left = self._ends - time.monotonic()
                 if left <= 0:
                     raise TimeoutError(f"No answer for {self._secs:.0f} s")
-                concurrent.futures.wait([future], left)
+                futures.wait([future], left)
         except BaseException:
             self._abandoned = True
             future.cancel()
             raise
         return future.result()
 
-    def run(self, call: Callable[[], T]) -> T:
+    def run(self, work: Callable[[], T], on_abandon: Callable[[Call], None] = lambda call: None) -> T:
         """Runs a blocking call on a thread that can be left behind."""
-        future: concurrent.futures.Future[T] = concurrent.futures.Future()
-        future.set_running_or_notify_cancel()
-
-        def work() -> None:
-            try:
-                future.set_result(call())
-            except BaseException as error:
-                future.set_exception(error)
-
+        call = Call(work)
         try:
-            threading.Thread(target=work, name="resilient_tf-store", daemon=True).start()
+            call.start()
         except RuntimeError:  # The interpreter is shutting down, and starts no more threads.
-            work()
-        return self.wait_for(future)
+            call.run()
+        try:
+            return cast(T, self.wait_for(call))
+        finally:
+            if self._abandoned:
+                on_abandon(call)

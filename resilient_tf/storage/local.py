@@ -9,7 +9,7 @@ import shutil
 import stat
 from typing import IO
 
-from .base import Entry, Listing, Store, replacing
+from .base import Check, Entry, Listing, Store, replacing
 
 
 class LocalStore(Store):
@@ -33,6 +33,11 @@ class LocalStore(Store):
     def open(self, name: str) -> IO[bytes]:
         return open(self.locate(name), "rb")
 
+    def tail(self, name: str, count: int) -> bytes:
+        with self.open(name) as file:
+            file.seek(-count, os.SEEK_END)
+            return file.read()
+
     def write(self, name: str, data: bytes) -> None:
         with replacing(self.locate(name)) as partial:
             with open(partial, "wb") as file:
@@ -40,10 +45,11 @@ class LocalStore(Store):
             _flush(partial)
         _flush(os.path.dirname(self.locate(name)))
 
-    def upload(self, source: str, name: str) -> None:
+    def upload(self, source: str, name: str, check: Check = lambda: None) -> None:
         with replacing(self.locate(name)) as partial:
             _link_or_copy(source, partial)
             _flush(partial)
+            check()
         _flush(os.path.dirname(self.locate(name)))
 
     def download(self, name: str, target: str) -> None:
@@ -60,6 +66,9 @@ class LocalStore(Store):
     def remove_folder(self, folder: str) -> None:
         with contextlib.suppress(FileNotFoundError):
             shutil.rmtree(self.locate(folder))
+
+    def at(self, url: str) -> Store:
+        return LocalStore(url)
 
 
 def _link_or_copy(source: str, target: str) -> None:

@@ -7,13 +7,17 @@ import errno
 import re
 import socket
 import threading
+from concurrent import futures
 from typing import IO, Callable, TypeVar
 
+from ..calls import Call
 from ..errors import CheckpointDirUnreachableError, RecoveryFailedError
 from ..log import Reminder, one_line
 from ..policy import RetryPolicy, also_retried, retry
-from .base import Listing, Store, TransferError
+from .base import Check, Listing, Store, TransferError
 from .redaction import fit_to_show, redact
+from .resolver import is_url, scheme_of
+from .stores import open_store
 
 T = TypeVar("T")
 
@@ -26,6 +30,7 @@ _PASSING_CLASSES = re.compile(
     r"Connect|Timeout|Transport|Proxy|Payload|Checksum|HTTPClientError|IncompleteRead|Disconnected"
 )
 _TRIES_FOR_A_STRANGE_ERROR = 3
+_POLL_SECS = 0.05
 
 
 class OutageError(CheckpointDirUnreachableError):
@@ -114,8 +119,24 @@ class PatientStore(Store):
     def write(self, name: str, data: bytes) -> None:
         self.attempt("write", name, lambda: self.direct.write(name, data))
 
-    def upload(self, source: str, name: str) -> None:
-        self.attempt("write", name, lambda: self.direct.upload(source, name))
+    def tail(self, name: str, count: int) -> bytes:
+        return self.attempt("read", name, lambda: self.direct.tail(name, count))
+
+    def upload(self, source: str, name: str, check: Check = lambda: None) -> None:
+        self.attempt("write", name, lambda: self.direct.upload(source, name, check))
+
+    def upload_unless_cancelled(self, source: str, name: str) -> None:
+        """Returns at once when cancelled, even from a transfer that cannot be ended."""
+
+        def check() -> None:
+            if self._cancelled.is_set():
+                raise OutageError(f"The upload of {redact(self.locate(name))} was called off.")
+
+        check()
+        call = Call(lambda: self.upload(source, name, check)).start()
+        while not futures.wait([call], _POLL_SECS).done:
+            check()
+        call.result()
 
     def copy(self, name: str, new_name: str) -> None:
         self.attempt("write", new_name, lambda: self.direct.copy(name, new_name))
@@ -125,6 +146,13 @@ class PatientStore(Store):
 
     def remove_folder(self, folder: str) -> None:
         self.attempt("remove", folder, lambda: self.direct.remove_folder(folder))
+
+    def at(self, url: str) -> PatientStore:
+        """The new URL may be of any kind."""
+        same_kind = is_url(url) and scheme_of(url) == scheme_of(self.url)
+        return PatientStore(
+            self.direct.at(url) if same_kind else open_store(url), self._policy, self._cancelled
+        )
 
     def attempt(self, verb: str, name: str, call: Callable[[], T]) -> T:
         """Runs `call`, which does `verb` to the file `name`."""

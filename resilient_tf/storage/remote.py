@@ -8,13 +8,16 @@ import datetime
 import io
 import os
 import posixpath
+import tempfile
 import zlib
 from typing import IO, Any, Callable, Mapping
 
 import fsspec
 
-from .base import BLOCK_BYTES, Entry, Listing, Store, TransferError
+from .base import BLOCK_BYTES, Check, Entry, Listing, Store, TransferError
 from .deadline import Deadline
+from .late_changes import changes_to
+from .local import LocalStore
 from .resolver import join
 
 # A transfer that is slower than this counts as stalled.
@@ -68,7 +71,33 @@ class FsspecStore(Store):
 
         return io.BufferedReader(_Blocks(next_block, stream.close), 2**20)
 
-    def upload(self, source: str, name: str) -> None:
+    def upload(self, source: str, name: str, check: Check = lambda: None) -> None:
+        def keep_source() -> Callable[[], None]:
+            folder = tempfile.TemporaryDirectory()  # It goes with the function that refers to it.
+            LocalStore(folder.name).upload(source, "kept")
+            return lambda: self._upload(os.path.join(folder.name, "kept"), name, lambda: None)
+
+        changes = changes_to(self.locate(name))
+        with changes.lock:
+            self._upload(source, name, check)
+            changes.made(keep_source)
+
+    def remove(self, name: str) -> None:
+        changes = changes_to(self.locate(name))
+
+        def remove() -> None:
+            fs, path = self._fs, self._path(name)
+            with contextlib.suppress(FileNotFoundError):
+                self._deadline().run(lambda: fs.rm_file(path), changes.watch)
+
+        with changes.lock:
+            remove()
+            changes.made(lambda: remove)
+
+    def at(self, url: str) -> Store:
+        return type(self)(url, self._options, self._deadline_secs)
+
+    def _upload(self, source: str, name: str, check: Check) -> None:
         self._make_folder(posixpath.dirname(self._path(name)))
         deadline = self._deadline(min(os.path.getsize(source), BLOCK_BYTES))
 
@@ -76,9 +105,10 @@ class FsspecStore(Store):
             with open(source, "rb") as file, self._fs.open(self._path(name), "wb") as stream:
                 for block in iter(lambda: file.read(BLOCK_BYTES), b""):
                     deadline.extend()
+                    check()
                     stream.write(block)
 
-        deadline.run(send)
+        deadline.run(send, changes_to(self.locate(name)).watch)
         with open(source, "rb") as sent:
             expected = _checksum(sent, deadline=None)
 
@@ -89,10 +119,6 @@ class FsspecStore(Store):
         deadline.extend()
         if deadline.run(read_back) != expected:
             raise TransferError(f"{name} reads back differently from how it was sent")
-
-    def remove(self, name: str) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            self._call("rm_file", self._path(name))
 
     def _make_folder(self, path: str) -> None:
         with contextlib.suppress(NotImplementedError, FileExistsError):
@@ -147,13 +173,26 @@ class BucketStore(FsspecStore):
 
         return io.BufferedReader(_Blocks(next_block, lambda: None), 2**20)
 
-    def upload(self, source: str, name: str) -> None:
+    def tail(self, name: str, count: int) -> bytes:
+        size = self.size(name)
+        return bytes(self._call("cat_file", self._path(name), start=size - count, end=size))
+
+    def remove(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self._call("rm_file", self._path(name))
+
+    def upload(self, source: str, name: str, check: Check = lambda: None) -> None:
         size = os.path.getsize(source)
         part_bytes = BLOCK_BYTES * (1 + size // (BLOCK_BYTES * _MOST_PARTS))
         is_google = self.url.startswith(("gs:", "gcs:"))
         # s3fs sends up to ten parts at once, and botocore adds a checksum to each.
         deadline = self._deadline(min(size, part_bytes * (1 if is_google else 10)))
-        progress = fsspec.callbacks.Callback(hooks={"progress": lambda *_, **__: deadline.extend()})
+
+        def on_progress(*_: Any, **__: Any) -> None:
+            deadline.extend()
+            check()
+
+        progress = fsspec.callbacks.Callback(hooks={"progress": on_progress})
         checks = {"consistency": "md5"} if is_google else {}
         try:
             self._await(
@@ -169,7 +208,7 @@ class BucketStore(FsspecStore):
             if type(error).__name__ != "ChecksumError":
                 raise
             # The bad object is in place by now. A stream replaces it by another route.
-            super().upload(source, name)
+            super().upload(source, name, check)
 
     def copy(self, name: str, new_name: str) -> None:
         deadline = Deadline(self._deadline_secs + self.size(name) / _SLOWEST_COPY_BYTES_PER_SEC)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any, Mapping
 
+from ..installation import install_command
 from .base import Entry, Store
 from .local import LocalStore
 from .redaction import redact, remember_secrets
@@ -14,8 +15,7 @@ __all__ = ["DEADLINE_SECS", "Entry", "Store", "UnknownSchemeError", "open_store"
 
 DEADLINE_SECS = 20.0
 
-_BUCKET_EXTRAS = {"gs": "gcs", "gcs": "gcs", "s3": "s3", "s3a": "s3"}
-_PACKAGES = {"gcs": "gcsfs", "s3": "s3fs"}
+_BUCKET_PACKAGES = {"gs": "gcsfs", "gcs": "gcsfs", "s3": "s3fs", "s3a": "s3fs"}
 
 
 class UnknownSchemeError(ValueError):
@@ -43,14 +43,17 @@ def open_store(
         back_end = fsspec.get_filesystem_class(scheme)
     except (ImportError, ValueError) as error:
         raise UnknownSchemeError(f"Cannot open {redact(place)}. {_how_to_install(scheme, error)}") from error
-    kind = BucketStore if scheme in _BUCKET_EXTRAS and back_end.async_impl else FsspecStore
+    kind = BucketStore if scheme in _BUCKET_PACKAGES and back_end.async_impl else FsspecStore
     return kind(place, storage_options or {}, deadline_secs)
 
 
 def _how_to_install(scheme: str, error: Exception) -> str:
-    if scheme in _BUCKET_EXTRAS:
-        extra = _BUCKET_EXTRAS[scheme]
-        return f"{scheme}:// needs the package {_PACKAGES[extra]}: pip install 'resilient-tf[{extra}]'"
+    if scheme in _BUCKET_PACKAGES:
+        package = _BUCKET_PACKAGES[scheme]
+        return (
+            f"{scheme}:// needs the package {package}. "
+            f"To add it and leave TensorFlow as it is, run: {install_command(package)}"
+        )
     if isinstance(error, ImportError):
         return f"The fsspec back end for {scheme}:// is not installed: {error}"
     return (

@@ -38,7 +38,8 @@ class LogWriter:
         return f"<run log in {self._directory}>"
 
     def __call__(self, event: Event) -> None:
-        if self._path is None:
+        # A file that was deleted here may be whole elsewhere, so its name is not used again.
+        if self._path is None or not os.path.exists(self._path):
             now = time.time()
             stamp = time.strftime("%Y%m%dT%H%M%S", time.gmtime(now)) + f".{int(now % 1 * 1e6):06d}Z"
             self._path = os.path.join(self._directory, f"{_PREFIX}{stamp}.{uuid.uuid4().hex[:8]}{_SUFFIX}")

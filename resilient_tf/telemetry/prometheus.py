@@ -6,6 +6,7 @@ import threading
 from typing import Any, Iterator
 
 from ..events import Event
+from ..installation import install_command
 from ..log import logger, one_line
 from .story import Story
 
@@ -32,7 +33,7 @@ def _client() -> Any:
     except ImportError as error:
         raise ImportError(
             "prometheus_port needs the package prometheus_client. "
-            "Run pip install 'resilient-tf[prometheus]', or leave the port unset."
+            f"Leave the port unset, or run: {install_command('prometheus_client')}"
         ) from error
     return prometheus_client
 

@@ -8,7 +8,8 @@ import pytest
 
 import resilient_tf as rtf
 from resilient_tf.cli import main
-from resilient_tf.recovery import preemption, worker
+from resilient_tf.recovery import worker
+from resilient_tf.runtime import preemption
 from resilient_tf.runtime.compat import tf
 
 from .programs import (

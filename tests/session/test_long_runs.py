@@ -9,15 +9,9 @@ import pytest
 import resilient_tf as rtf
 from resilient_tf.runtime.compat import tf
 from resilient_tf.testing import inject
+from tests.waiting import wait_until
 
 pytestmark = pytest.mark.usefixtures("graph")
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
 
 
 def threads_named(text):

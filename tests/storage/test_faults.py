@@ -11,6 +11,7 @@ from resilient_tf.policy import RetryPolicy
 from resilient_tf.storage.patient import OutageError, PatientStore
 from resilient_tf.storage.stores import open_store, redact
 from tests.stores import BareFileSystem
+from tests.waiting import wait_until
 
 
 def patient(url, options=None, deadline_secs=0.5, give_up_after_secs=60.0, cancelled=None):
@@ -115,3 +116,25 @@ def test_no_credential_reaches_an_error(bare_url):
 )
 def test_redact(text, shown):
     assert redact(text) == shown
+
+
+@pytest.mark.parametrize("late", ["write", "remove"])
+def test_an_abandoned_change_that_lands_late_does_not_undo_later_ones(bare_url, late):
+    store, release, stalled = patient(bare_url, deadline_secs=0.05), threading.Event(), []
+    store.write("file", b"first")
+    path = bare_url[len("bare://") :] + "/file"
+
+    def stall_once(operation, _):
+        if operation == {"write": "create", "remove": "remove"}[late] and not stalled:
+            stalled.append(operation)
+            release.wait()
+            BareFileSystem.files[path] = b"landed late"
+
+    BareFileSystem.before = stall_once
+    store.write("file", b"second") if late == "write" else store.remove("file")
+    store.write("file", b"third")
+    seen = []
+    BareFileSystem.before = lambda operation, _: seen.append(operation)
+    release.set()
+    wait_until(lambda: "read" in seen)
+    assert stalled and store.read("file") == b"third"

@@ -96,7 +96,7 @@ def test_sessions_share_a_port_once_it_is_free(caplog):
     assert 'resilient_tf_recoveries_total{task="worker"} 0.0' in page
 
 
-def test_a_missing_client_names_the_extra(monkeypatch):
+def test_a_missing_client_names_the_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "prometheus_client.core", None)
-    with pytest.raises(ImportError, match=r"resilient-tf\[prometheus\]"):
+    with pytest.raises(ImportError, match="pip install prometheus_client"):
         emit([], prometheus_port=1)

@@ -15,7 +15,7 @@ from resilient_tf import environment
 
 PACKAGE = Path(rtf.__file__).parent
 LAYERS = [
-    {"errors", "log", "environment", "events", "policy", "options", "storage"},
+    {"calls", "errors", "log", "environment", "events", "installation", "policy", "options", "storage"},
     {"runtime"},
     {"checkpoint", "cluster", "telemetry"},
     {"recovery"},

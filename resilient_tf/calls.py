@@ -8,20 +8,23 @@ import os
 import queue
 import threading
 import time
+from concurrent import futures
 from typing import Any, Callable, Iterator
 
 _IDLE_HELPER_SECS = 5.0
 _SETTLE_SECS = 2.0
 
 
-class Call:
-    """A function running on a helper thread. The first outcome counts: its own, or an abort."""
+class Call(futures.Future):
+    """The future of a function on a helper thread. The first outcome counts: its own, or an abort.
 
-    __slots__ = ("_outcome", "_work", "background", "started")
+    A standard executor would not do: it joins its threads at exit, and ours may never return.
+    """
 
     def __init__(self, work: Callable[[], Any], background: bool = False) -> None:
+        super().__init__()
         self._work = work
-        self._outcome: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
+        self._undecided = threading.Lock()
         self.background = background
         self.started = time.monotonic()
 
@@ -34,25 +37,33 @@ class Call:
             spawn("call", lambda: _help(inbox))
         return self
 
-    def abort(self, error: BaseException) -> None:
-        self._outcome.put((None, error))
+    def run(self) -> Call:
+        """Does the work on this thread."""
+        self._settle(*self._outcome())
+        return self
 
-    def result(self, timeout: float | None = None) -> Any:
-        """Raises `queue.Empty` if there is no outcome in time. An outcome can be taken once."""
-        value, error = self._outcome.get(timeout=timeout)
-        if error is not None:
-            raise error
-        return value
+    def abort(self, error: BaseException) -> None:
+        self._settle(None, error)
+
+    def cancel(self) -> bool:
+        """The work cannot be stopped, and whoever left it behind may still want to know when it ends."""
+        return False
+
+    def _outcome(self) -> tuple[Any, BaseException | None]:
+        try:
+            return self._work(), None
+        except BaseException as error:
+            return None, error
+
+    def _settle(self, value: Any, error: BaseException | None) -> None:
+        if self._undecided.acquire(False):
+            self.set_result(value) if error is None else self.set_exception(error)
 
     def _perform(self, inbox: queue.SimpleQueue[Call]) -> None:
-        outcome: tuple[Any, BaseException | None]
-        try:
-            outcome = self._work(), None
-        except BaseException as error:
-            outcome = None, error
+        value, error = self._outcome()
         # Free before the caller wakes, so that its next call finds this thread.
         _idle_helpers.append(inbox)
-        self._outcome.put(outcome)
+        self._settle(value, error)
 
 
 _idle_helpers: list[queue.SimpleQueue[Call]] = []

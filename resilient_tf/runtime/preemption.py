@@ -9,15 +9,15 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
-import queue
 import signal
 import sys
 import threading
 import time
+from concurrent import futures
 from typing import Any, Callable
 
+from ..calls import Call
 from ..log import logger, one_line
-from ..runtime.calls import Call
 
 EXIT_STATUS = 128 + signal.SIGTERM
 _RESPONSE_SECS = 1.0
@@ -95,7 +95,7 @@ class _Listener:
         for call, grace_secs in [(Call(save).start(), grace) for save, grace in list(self.savers.values())]:
             try:
                 call.result(max(0.0, min(began + grace_secs - time.monotonic(), threading.TIMEOUT_MAX)))
-            except queue.Empty:
+            except futures.TimeoutError:
                 logger.error("The save after SIGTERM took more than preemption_grace_secs (%g).", grace_secs)
             except Exception as error:
                 logger.error("The save after SIGTERM failed (%s).", one_line(error))
