@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import os
 import sys
@@ -17,6 +18,7 @@ from .recovery.replay import restart_queue_runners
 from .recovery.session import ResilientSession
 from .runtime import compat
 from .runtime.compat import USE_DEFAULT, tf
+from .storage.resolver import is_url
 
 
 class _Creator(tf.train.SessionCreator):
@@ -33,15 +35,6 @@ class ResilientMonitoredSession(tf.train.MonitoredSession):
     A fault costs no step while the parameter servers hold the run, and seconds when one is lost. Only the
     chief needs `checkpoint_dir`, which may be any fsspec URL.
     """
-
-    def __new__(cls, *args: Any, resilience: Options | None = None, **kwargs: Any) -> Any:
-        given = inspect.signature(cls.__init__).bind_partial(None, *args, **kwargs).arguments
-        reason = why_unsupported(given.get("config"))
-        if reason is None and not environment.disabled():
-            return super().__new__(cls)
-        if not environment.disabled():
-            logger.warning("This session is not protected, because %s.", reason)
-        return compat.stock_training_session(*args, **kwargs)
 
     def __init__(
         self,
@@ -146,6 +139,18 @@ class ResilientMonitoredSession(tf.train.MonitoredSession):
                 directory.close()
             raise
 
+    def __new__(cls, *args: Any, resilience: Options | None = None, **kwargs: Any) -> Any:
+        given = inspect.signature(cls.__init__).bind_partial(None, *args, **kwargs).arguments
+        reason = why_unsupported(given.get("config"))
+        if reason is None and not environment.disabled():
+            return super().__new__(cls)
+        if not environment.disabled():
+            logger.warning("This session is not protected, because %s.", reason)
+        return compat.stock_training_session(*args, **kwargs)
+
+    # For `help` and `inspect.signature`, which look at `__new__` first.
+    functools.update_wrapper(__new__, __init__, assigned=())
+
     def should_stop(self) -> bool:
         return bool(super().should_stop() or (self._session is not None and self._session.keeper.over))
 
@@ -169,7 +174,8 @@ class ResilientMonitoredSession(tf.train.MonitoredSession):
     def _local(self, path: Any) -> str:
         """Where stock code should write, which may not know the directory's scheme."""
         directory = self._directory
-        return directory.local_path if directory is not None and directory.holds(path) else os.fsdecode(path)
+        is_moved = is_url(path) and directory is not None and directory.holds(path)
+        return directory.script_path if directory and is_moved else os.fsdecode(path)
 
     def _replay(self, hooks: list[Any]) -> None:
         session, coordinator = self._session, self._coordinator

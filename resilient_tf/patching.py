@@ -25,8 +25,9 @@ servers: list[Any] = []
 def install() -> None:
     """Protects `MonitoredTrainingSession`, `Supervisor` and `slim.learning.train`, however they are imported.
 
-    It also replaces `latest_checkpoint`, `checkpoints_iterator` and the tfdbg wrappers. Modules that are not
-    imported yet are patched when they are. With `RESILIENT_TF_DISABLE=1` it does nothing.
+    It also replaces `latest_checkpoint`, `checkpoints_iterator` and the tfdbg wrappers, and lets TensorFlow's
+    other readers see a root. Modules that are not imported yet are patched when they are. With
+    `RESILIENT_TF_DISABLE=1` it does nothing.
     """
     if environment.disabled() or any(isinstance(finder, _Finder) for finder in sys.meta_path):
         return
@@ -89,6 +90,7 @@ def _patch(name: str) -> None:
 
 
 def _patch_tensorflow() -> None:
+    from . import readers
     from .checkpoint.lookup import checkpoints_iterator, latest_checkpoint
     from .cluster.ps_exit import join_until_finished
     from .monitored import ResilientMonitoredSession
@@ -102,6 +104,7 @@ def _patch_tensorflow() -> None:
         "checkpoints_iterator": checkpoints_iterator,
     }
     _replace({name: (getattr(tf.train, name), replacement) for name, replacement in ours.items()})
+    _replace(readers.replacements())
     create, join = tf.train.Server.__init__, tf.train.Server.join
 
     @functools.wraps(create)

@@ -78,7 +78,7 @@ class Supervisor(compat.StockSupervisor):
         self._runners: dict[Any, None] = {}
         self._directory = directory = open_directory(logdir, self._options, is_chief)
         if directory is not None and is_chief:
-            arguments["logdir"] = directory.local_path
+            arguments["logdir"] = directory.script_path
             if summary_writer is _DEFAULT:
                 # Stock opens its event file there at once.
                 directory.prepare()

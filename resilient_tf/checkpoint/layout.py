@@ -17,6 +17,22 @@ from .bundle import Box
 from .slices import is_big
 
 _SAVE_OPS = ("SaveV2", "SaveSlices")
+_FILE_OPS = (*_SAVE_OPS, "RestoreV2")
+# All that a stock Saver puts around those, to name and merge its shards.
+_NAMING_OPS = {
+    "Const",
+    "Identity",
+    "MergeV2Checkpoints",
+    "NoOp",
+    "Pack",
+    "PlaceholderWithDefault",
+    "Select",
+    "SelectV2",
+    "ShardedFilename",
+    "ShardedFilespec",
+    "StaticRegexFullMatch",
+    "StringJoin",
+}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -77,7 +93,7 @@ def _entry(key: str, spec: str, tensor: Any, variable: Variable | None) -> Entry
 
 
 class SaveLayout:
-    def __init__(self, model: Model, saver_def: Any = None, in_process: bool = False) -> None:
+    def __init__(self, model: Model, saver: Any = None, in_process: bool = False) -> None:
         self._in_process = in_process
         self.entries: list[Entry] = []
         self.native: dict[Any, list[Entry]] = {}
@@ -86,12 +102,12 @@ class SaveLayout:
         """The variable and table ops whose state is saved."""
         self.contents: set[Any] = set()
         """Equal for two Savers that store the same things under the same names."""
-        if saver_def is None:
-            return
-        end = model.graph.as_graph_element(saver_def.save_tensor_name).op
-        for op in graphs.upstream([end], stop_at=lambda op: op.type in _SAVE_OPS):
-            if op.type in _SAVE_OPS:
-                self._add(model, op)
+        self.unknown = None if saver is None else _unknown_part(model.graph, saver)
+        """What the Saver does that we cannot do in its place, if anything. The rest is then empty."""
+        if saver is not None and self.unknown is None:
+            for op in _saving_ops(model.graph, saver.saver_def):
+                if op.type in _SAVE_OPS:
+                    self._add(model, op)
 
     def _add(self, model: Model, op: Any) -> None:
         _, keys, specs, *tensors = op.inputs
@@ -110,6 +126,30 @@ class SaveLayout:
             self.native[op] = entries
         else:
             self.entries += entries
+
+
+def _saving_ops(graph: Any, definition: Any) -> list[Any]:
+    end = graph.as_graph_element(definition.save_tensor_name).op
+    return graphs.upstream([end], stop_at=lambda op: op.type in _SAVE_OPS)
+
+
+def _unknown_part(graph: Any, saver: Any) -> str | None:
+    definition = getattr(saver, "saver_def", None)
+    if definition is None:
+        return "it has no saver_def"
+    saving = _saving_ops(graph, definition)
+    filename = graph.as_graph_element(definition.filename_tensor_name)
+    for op in [*saving, *graphs.consumers([filename.op], stop_at=lambda op: op.type in _FILE_OPS)]:
+        if op.type in _FILE_OPS:
+            if any(graphs.constant(tensor) is None for tensor in op.inputs[1:3]):
+                return f"{op.name} computes the names of its tensors"
+            if any(tensor.dtype == tf.resource for tensor in (*op.inputs, *op.outputs)):
+                return f"{op.name} takes a resource, and not its value"
+            if op.type in _SAVE_OPS and op.control_inputs:
+                return f"it runs {op.control_inputs[0].name} first"
+        elif op.type not in _NAMING_OPS and op is not filename.op:
+            return f"it runs {op.name}, which is a {op.type}"
+    return None if any(op.type in _SAVE_OPS for op in saving) else "it has no save op"
 
 
 def is_export(op: Any) -> bool:

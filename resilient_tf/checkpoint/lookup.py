@@ -2,30 +2,35 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import os
 import posixpath
 import time
 from typing import Callable, Iterator
 
-from ..errors import CheckpointCorruptError, CheckpointDirUnreachableError
+from ..errors import CheckpointCorruptError
 from ..log import Reminder, logger
 from ..options import Options, options_from
 from ..policy import check_duration
 from ..storage.redaction import redact
 from ..storage.resolver import PathLike, is_url, normalise, resolve
+from . import run_names, sharing
 from .directory import newest_of_writer
-from .errands import wait_for_pending_commits
+from .manager import wait_for_commits_to
 from .stored.catalog import Catalog
 from .stored.fetch import Checkpoint, examine_once, good_checkpoints, literal
-from .stored.names import without_spare
-from .stored.notes import OWNER
+from .stored.names import is_elsewhere, step_of, without_spare
 from .stored.place import Place
 from .stored.scratch import scratch_in
-from .stored.working_copy import files_at
 
-__all__ = ["checkpoints_iterator", "latest_checkpoint", "literal_prefix", "local_prefix"]
+__all__ = [
+    "checkpoints_iterator",
+    "latest_checkpoint",
+    "listed_in_record",
+    "literal_prefix",
+    "local_prefix",
+    "place_of",
+]
 
 _POLL_SECS = 1.0
 # Scripts may save once more just after their session has ended.
@@ -35,7 +40,6 @@ _PENDING_SECS = 30.0
 _PLACES_KEPT = 32
 
 _places: dict[object, Place] = {}
-_offered: dict[str, str] = {}
 
 
 def latest_checkpoint(
@@ -47,16 +51,16 @@ def latest_checkpoint(
     until this process has made three newer ones from the same directory, or ends.
 
     Returns:
-        None if there is no checkpoint.
+        None if there is no checkpoint, or if `RESILIENT_TF_RUN` names another run than the directory holds.
 
     Raises:
         CheckpointCorruptError: There are checkpoints, and none is good.
         CheckpointDirUnreachableError: The directory cannot be read.
     """
-    place = _place("." if checkpoint_dir == "" else checkpoint_dir, options_from(resilience), latest_filename)
+    place = place_of(checkpoint_dir, options_from(resilience), latest_filename)
     if os.path.isfile(place.local_path):
         return None
-    wait_for_pending_commits(_PENDING_SECS)
+    wait_for_commits_to(place.url, _PENDING_SECS)
     prefix = newest_of_writer(place)
     if prefix is None:
         checkpoint = _newest(place, place.catalog_for_reader())
@@ -86,7 +90,7 @@ def checkpoints_iterator(
     check_duration("min_interval_secs", min_interval_secs)
     if timeout is not None:
         check_duration("timeout", timeout)
-    place = _place(checkpoint_dir, options_from(resilience))
+    place = place_of(checkpoint_dir, options_from(resilience))
 
     def poll() -> Iterator[str]:
         last = None
@@ -104,31 +108,60 @@ def checkpoints_iterator(
 
 
 def local_prefix(prefix: PathLike, options: Options) -> str | None:
-    """A verified local copy of one checkpoint, from where it was typed or else from where that resolves to.
+    """A local copy of one checkpoint, from where it was typed or else from where that resolves to.
+
+    Its tensors are not verified, since the caller may need only some.
 
     Returns:
         None if it is in neither place.
 
     Raises:
-        CheckpointCorruptError: It is there, and damaged.
+        CheckpointCorruptError: It is there, and does not open.
     """
     folder, name = posixpath.split(normalise(prefix, "The checkpoint"))
     if folder.endswith(":"):
         return None
-    place = _place(folder or ".", options)
-    wait_for_pending_commits(_PENDING_SECS)
-    stores = [place.local_store()] if place.origin else []
-    fault = None
-    for store in [*stores, place.store()]:
-        catalog = Catalog(store)
+    place = place_of(folder, options)
+    wait_for_commits_to(place.url, _PENDING_SECS)
+    faults = []
+    for catalog in _catalogs_that_may_hold(place, name):
         if catalog.tensor_files(name):
-            verdict = examine_once(catalog, name, place.scratch)
+            verdict = examine_once(catalog, name, place.scratch, verifies=False)
             if verdict.fault is None:
-                return verdict.prefix
-            fault = f"The checkpoint {redact(store.locate(name))} is damaged: {verdict.fault}"
-    if fault is not None:
-        raise CheckpointCorruptError(f"{fault}\nUse another one, or put back a good copy.")
+                is_copied = place.origin and catalog.store.url == place.url
+                copy = is_copied and sharing.share_checkpoint(place, catalog, name, verdict.prefix, False)
+                return copy or verdict.prefix
+            faults.append(f"The checkpoint {redact(catalog.store.locate(name))} is damaged: {verdict.fault}")
+    if faults:
+        raise CheckpointCorruptError(f"{faults[-1]}\nUse another one, or put back a good copy.")
     return None
+
+
+def _catalogs_that_may_hold(place: Place, name: str) -> Iterator[Catalog]:
+    """The record is not asked about the user's own files, but it may have replaced a copy."""
+    if place.origin and not place.working_copy().is_copy(name):
+        yield place.working_copy().catalog()
+    record = Catalog(place.store())
+    if place.origin and place.working_copy().has_current(name, record):
+        yield place.working_copy().catalog()
+    yield record
+
+
+def listed_in_record(place: Place) -> list[str] | None:
+    """Brings the working copy up to date, and returns the names that the record lists.
+
+    Returns:
+        No names if the local `checkpoint` file is all there is to go by, and None if it is to read as absent.
+    """
+    wait_for_commits_to(place.url, _PENDING_SECS)
+    if place.origin is None and place.options.run is None:
+        return []
+    catalog = Catalog(place.store(), place.state_file)
+    if _is_withheld(place, catalog):
+        return None
+    if not (catalog.state and sharing.admits(place, catalog) and _newest(place, catalog)):
+        return []
+    return list(catalog.state.listed)
 
 
 def literal_prefix(prefix: str) -> str:
@@ -136,8 +169,9 @@ def literal_prefix(prefix: str) -> str:
     return literal(prefix, scratch_in(None))
 
 
-def _place(path: PathLike, options: Options, latest_filename: str | None = None) -> Place:
+def place_of(path: PathLike, options: Options, latest_filename: str | None = None) -> Place:
     """Remembered, because opening a bucket means signing in."""
+    path = "." if path == "" else path
     typed = normalise(path)
     resolve("/", options.root)  # A bad root is an error, but a path outside a good one can still be read.
     try:
@@ -167,15 +201,36 @@ def _newest(place: Place, catalog: Catalog) -> Checkpoint | None:
     while _names_a_passing_spare(catalog) and time.monotonic() < deadline:
         time.sleep(0.02)
         catalog = catalog.again()
-    # Stock TensorFlow leaves the chief only the `checkpoint` file when the PS has a disk of its own.
-    all_elsewhere = catalog.state is not None and catalog.state.stamp is None and not catalog.bundles
-    found = good_checkpoints(
-        catalog, place.scratch, remember=True, readable_elsewhere=lambda _: all_elsewhere
-    )
-    checkpoint = next(found, None)
-    if checkpoint is not None and place.origin and catalog.store.url == place.url:
-        _fill_working_copy(place, catalog, checkpoint)
+    if _is_withheld(place, catalog):
+        return None
+    is_record = place.origin is not None and catalog.store.url == place.url
+    if is_record:
+        sharing.share_other_files(place, catalog)
+    try:
+        checkpoint = next(good_checkpoints(catalog, place.scratch, remember=True), None)
+    except CheckpointCorruptError:
+        if not any(holder.tensor_files(name) for holder, name in map(catalog.holder, catalog.candidates)):
+            return None  # As in stock: they were deleted, or are on the servers' own disks.
+        checkpoint = _readable_in_part(place, catalog) if catalog.stamp is None else None
+        if checkpoint is None:
+            raise
+    if checkpoint is not None and is_record and not is_elsewhere(checkpoint.name):
+        copy = sharing.share_checkpoint(place, catalog, checkpoint.name, checkpoint.prefix, is_newest=True)
+        return dataclasses.replace(checkpoint, prefix=copy or checkpoint.prefix)
     return checkpoint
+
+
+def _is_withheld(place: Place, catalog: Catalog) -> bool:
+    return run_names.withholds(redact(place.url), catalog.stamp, place.options.run)
+
+
+def _readable_in_part(place: Place, catalog: Catalog) -> Checkpoint | None:
+    """People publish weights without the shard that holds the optimizer's slots."""
+    name = catalog.candidates[0]
+    if not examine_once(catalog, name, place.scratch).is_missing:
+        return None
+    verdict = examine_once(catalog, name, place.scratch, verifies=False)
+    return None if verdict.fault else Checkpoint(name, step_of(name), verdict.prefix)
 
 
 def _names_a_passing_spare(catalog: Catalog) -> bool:
@@ -183,16 +238,7 @@ def _names_a_passing_spare(catalog: Catalog) -> bool:
     newest = catalog.state.newest if catalog.state else ""
     if is_url(catalog.store.url) or without_spare(newest) == newest:
         return False
-    return bool(catalog.journal().get("writing"))
-
-
-def _fill_working_copy(place: Place, record: Catalog, checkpoint: Checkpoint) -> None:
-    """Lets TensorFlow's own readers find the run at the script's path, before any session exists."""
-    if _offered.get(place.local_path) != checkpoint.prefix and not checkpoint.on_ps_only:
-        _offered[place.local_path] = checkpoint.prefix
-        with contextlib.suppress(CheckpointDirUnreachableError, OSError):
-            directory_id = OWNER.read(record.store, place.state_file).get("directory_id")
-            place.working_copy().offer(checkpoint.name, files_at(checkpoint.prefix), record, directory_id)
+    return bool(catalog.journal.writing)
 
 
 def _wait_for_another(
@@ -206,7 +252,8 @@ def _wait_for_another(
         checkpoint = _newest(place, catalog)
         if checkpoint is not None and without_spare(checkpoint.name) != last:
             return checkpoint, False
-        finished_at = (finished_at or time.monotonic()) if catalog.is_finished else None
+        is_finished = catalog.is_finished and not _is_withheld(place, catalog)
+        finished_at = (finished_at or time.monotonic()) if is_finished else None
         if finished_at is not None and time.monotonic() - finished_at >= _GRACE_SECS:
             logger.info("The run in %s has finished.", redact(place.url))
             return None, True

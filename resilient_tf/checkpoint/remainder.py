@@ -18,7 +18,6 @@ class Remainder:
         self._graph = tf.Graph()
         self._entries: dict[Variable, Entry] = {}
         self._initialised: dict[Variable, Any] = {}
-        self._table_entries: list[Entry] = []
         self._assignments: list[Assignment] = []
         with self._graph.as_default():
             for variable in model.variables.values():
@@ -26,15 +25,12 @@ class Remainder:
                 if wanted and variable.op not in covered and variable.dtype != tf.variant:
                     with self._graph.device(variable.op.device):
                         self._add_variable(variable)
-            for table in model.tables:
-                if table not in covered and is_shared(table):
-                    with self._graph.device(table.device):
-                        self._add_table(table)
         self._graph.finalize()
+        self._tables = Tables([table for table in model.tables if table not in covered], key_prefix="")
 
     def entries(self, link: Link) -> list[Entry]:
         """What there is to save. Variables that nobody has initialised yet are left out."""
-        return [*(self._entries[variable] for variable in self._live(link)), *self._table_entries]
+        return [*(self._entries[variable] for variable in self._live(link)), *self._tables.entries]
 
     def assignments(self, link: Link, stored: Iterable[str]) -> list[Assignment]:
         """What there is to restore. Local variables that survived keep their values."""
@@ -42,7 +38,7 @@ class Remainder:
         survivors = {variable for variable in self._live(link) if variable.local}
         return [
             part
-            for part in self._assignments
+            for part in (*self._assignments, *self._tables.assignments)
             if part.variable not in survivors and all(entry.key in keys for entry in part.entries)
         ]
 
@@ -60,12 +56,26 @@ class Remainder:
         self._initialised[variable] = mirror.is_initialised(variable, handle)
         self._assignments.append(Assignment(assign, (Entry(variable.name, value, variable),), variable))
 
-    def _add_table(self, table: Any) -> None:
+
+class Tables:
+    """Ops of our own that save and restore mutable tables. One that dies with its session is out of reach."""
+
+    def __init__(self, tables: Iterable[Any], key_prefix: str) -> None:
+        self.entries: list[Entry] = []
+        self.assignments: list[Assignment] = []
+        graph = tf.Graph()
+        with graph.as_default():
+            for table in filter(is_shared, tables):
+                with graph.device(table.device):
+                    self._add(table, key_prefix + table.name)
+        graph.finalize()
+
+    def _add(self, table: Any, key: str) -> None:
         handle = mirror.twin_op(table)
         types = table.get_attr("key_dtype"), table.get_attr("value_dtype")
-        names = f"{table.name}-keys", f"{table.name}-values"
+        names = f"{key}-keys", f"{key}-values"
         exported = tf.raw_ops.LookupTableExportV2(table_handle=handle, Tkeys=types[0], Tvalues=types[1])
-        self._table_entries += map(Entry, names, exported)
+        self.entries += map(Entry, names, exported)
         keys, values = map(tf.placeholder, types)
         load = tf.raw_ops.LookupTableImportV2(table_handle=handle, keys=keys, values=values)
-        self._assignments.append(Assignment(load, tuple(map(Entry, names, (keys, values)))))
+        self.assignments.append(Assignment(load, tuple(map(Entry, names, (keys, values)))))

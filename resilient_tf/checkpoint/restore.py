@@ -5,16 +5,19 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import socket
 from typing import Any, Callable, Iterable, Mapping
 
 from ..calls import in_parallel
+from ..errors import CheckpointCorruptError
 from ..options import Options
 from ..runtime import graphs
 from ..runtime.compat import tf
 from ..runtime.link import Link
 from ..runtime.model import Model
+from ..storage.redaction import redact
 from . import slices
-from .bundle import Box, Reader, open_checkpoint
+from .bundle import Box, BundleError, MissingFileError, Reader, open_checkpoint
 from .capture import batches
 from .layout import Assignment, Entry, assignments, built_in_prefixes
 from .lookup import literal_prefix, local_prefix
@@ -41,6 +44,24 @@ def check_fit(parts: Iterable[Assignment], reader: Reader) -> None:
                 f"but {dtype.name} {list(stored.shape if shape is None else shape)} in the graph. Restore "
                 "into the graph that wrote it, or train in another directory.",
             )
+        if not reader.covers(entry.key, entry.box):
+            raise tf.errors.InvalidArgumentError(
+                None,
+                None,
+                f"Checkpoint {reader.prefix} holds only some partitions of {entry.key}, and not all that the "
+                "graph asks for. Restore with the partitioner that wrote it.",
+            )
+
+
+def keys_of(parts: Iterable[Assignment]) -> set[str]:
+    return {entry.key for part in parts for entry in part.entries}
+
+
+def damaged(prefix: str, error: BundleError) -> CheckpointCorruptError:
+    return CheckpointCorruptError(
+        f"{socket.gethostname()} cannot restore {redact(prefix)}: {error} Restore another checkpoint; "
+        "`resilient-tf checkpoints --verify` shows which are good."
+    )
 
 
 def restore(link: Link, slicer: slices.Slicer, parts: list[Assignment], reader: Reader) -> None:
@@ -101,8 +122,20 @@ def run_initialiser(
         for prefix in set(prefixes.values()):
             local = local_prefix(prefix, options)
             if local is not None:
-                readers[prefix] = stack.enter_context(open_checkpoint(local))
-                readers[prefix].verify()
+                keys = {
+                    each.key
+                    for part in parts
+                    for each in part.entries
+                    if prefixes.get(each.tensor.op) == prefix
+                }
+                try:
+                    reader = stack.enter_context(open_checkpoint(local))
+                    reader.verify(keys=keys)
+                except MissingFileError:
+                    continue
+                except BundleError as error:
+                    raise damaged(prefix, error) from error
+                readers[prefix] = reader
 
         def reader_of(entry: Entry) -> Reader | None:
             return readers.get(prefixes.get(entry.tensor.op, ""))

@@ -85,7 +85,7 @@ def _run(args: argparse.Namespace) -> int:
     rows = _rows(catalog)
     if args.verify:
         rows = _verified(place, catalog, rows)
-    is_well = not catalog.is_junk and not any(row.fault for row in rows)
+    is_well = not catalog.junk and not any(row.fault for row in rows)
     (_print_json if args.json else _print_table)(catalog, rows, is_well)
     return _ALL_WELL if is_well or args.rollback is not None else _DAMAGE
 
@@ -96,14 +96,15 @@ def _rows(catalog: Catalog) -> list[_Row]:
     listed = catalog.state.names if catalog.state else ()
     times = catalog.state.times if catalog.state else {}
     rows = []
-    for name in dict.fromkeys([*catalog.candidates, *listed, *catalog.bundles]):
-        files = catalog.files(name)
+    for name in dict.fromkeys([*catalog.candidates, *listed, *catalog.bundles, *catalog.in_v1_format()]):
+        holder, plain = catalog.holder(name)
+        files = holder.files(plain)
         written = times.get(name) or (files[-1].modified if files else None)
         age = None if written is None else round(max(0.0, time.time() - written), 1)
         row = _Row(name, step_of(name), age, sum(entry.size for entry in files), "unlisted")
         if name in listed:
             row.state = "newest" if name == catalog.candidates[0] else "listed"
-        missing = catalog.missing_files(name)
+        missing = holder.missing_files(plain)
         if missing and (name in listed or catalog.has_index(name)):
             row.condemn(missing)
         elif missing:
@@ -150,7 +151,7 @@ def _roll_back(place: Place, catalog: Catalog, step: int, ask: bool) -> None:
         raise CheckpointCorruptError(f"{target.name} is damaged: {target.fault} Nothing was changed.")
     if ask and not _confirm(f"Resume {catalog.store.url} from {target.name}? Stop the job first. [y/N] "):
         raise ValueError("Nothing was changed. Answer y, or pass --yes.")
-    Publisher(catalog.store, catalog.state_file).roll_back(catalog.again(), target.name)
+    Publisher(catalog.store, catalog.state_file).roll_back(target.name)
     print(f"The next start resumes from {_printable(target.name)}. Nothing was deleted.", file=sys.stderr)
 
 
@@ -161,12 +162,12 @@ def _confirm(question: str) -> bool:
 
 def _state_of_file(catalog: Catalog) -> str:
     if catalog.state is None:
-        return "unreadable" if catalog.is_junk else "missing"
+        return "unreadable" if catalog.junk else "missing"
     return "edited" if catalog.state.edited else "ok"
 
 
 def _print_json(catalog: Catalog, rows: list[_Row], is_well: bool) -> None:
-    stamp = catalog.state.stamp if catalog.state else None
+    stamp = catalog.stamp
     report = {
         "ok": is_well,
         "url": redact(catalog.store.url),
@@ -198,8 +199,9 @@ def _print_table(catalog: Catalog, rows: list[_Row], is_well: bool) -> None:
     for row in rows:
         if row.fault:
             print(_printable(f"{row.name}: {row.fault}"))
-    if catalog.is_junk or (catalog.state is None and catalog.candidates):
-        print(_printable(f"The file {catalog.state_file!r} is {_state_of_file(catalog)}."))
+    if catalog.junk or (catalog.state is None and catalog.candidates):
+        cause = f": {catalog.junk}" if catalog.junk else ""
+        print(_printable(f"The file {catalog.state_file!r} is {_state_of_file(catalog)}{cause}."))
     if not is_well:
         print("A job resumes from the newest checkpoint that verifies.")
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 import argparse
 import importlib.util
 import os
+import re
 import runpy
+import subprocess
 import sys
 import threading
 import traceback
@@ -21,7 +23,11 @@ from ..storage.resolver import resolve
 
 GAVE_UP = 138
 """Schedulers such as Kubeflow's retry a task that exits with this."""
+_GIVING_UP = (RecoveryFailedError, InitTimeoutError)
 _EXIT_SECS = 10.0
+_FETCH_SECS = 60.0
+# Only saves time: a parameter server that is not recognised gets files that it does not need.
+_IS_SERVER = re.compile(r'job_name[= ]ps\b|"type": *"ps"')
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,6 +54,7 @@ def main(args: argparse.Namespace) -> int:
         process.is_under_run = True
         # As PID 1, a process without a handler would ignore SIGTERM.
         preemption.listen(for_good=True)
+        _fill_working_copies(words)
     try:
         if args.is_module:
             runpy.run_module(script, run_name="__main__", alter_sys=True)
@@ -80,13 +87,31 @@ def _check_set_up(script: str, is_module: bool) -> bool:
     return True
 
 
+def _fill_working_copies(words: list[str]) -> None:
+    """A script may read or append to its own files before it first looks for a checkpoint."""
+    command = " ".join([*words, os.environ.get("TF_CONFIG", "")])
+    if Options().root is None or _IS_SERVER.search(command):
+        return
+    program = [sys.executable, "-m", f"{__name__.partition('.')[0]}.checkpoint.stored.first_fetch", *words]
+    try:
+        ended = subprocess.run(program, stdin=subprocess.DEVNULL, capture_output=True, timeout=_FETCH_SECS)
+        cause = ended.returncode and os.fsdecode(ended.stderr).strip().rpartition("\n")[2]
+    except subprocess.TimeoutExpired:
+        cause = f"no answer in {_FETCH_SECS:g} s"
+    if cause:
+        logger.warning("The script starts without the root's files (%s).", cause)
+
+
 def _is_installed(name: str) -> bool:
     return name in sys.modules or (bool(name) and importlib.util.find_spec(name) is not None)
 
 
 def _wind_up(error: BaseException | None, protected: bool) -> None:
     process.error = error
-    if any(not each.daemon and each is not threading.current_thread() for each in threading.enumerate()):
+    others = [
+        each for each in threading.enumerate() if not each.daemon and each is not threading.current_thread()
+    ]
+    if others and not isinstance(error, _GIVING_UP):
         return  # The script goes on in its threads.
     # Here, not at exit, where uploads no longer work.
     process.end()
@@ -122,7 +147,7 @@ def _report(error: Exception) -> int:
         sys.excepthook(type(error), error.with_traceback(frames), frames)
     except Exception:
         traceback.print_exc()
-    if not isinstance(error, (RecoveryFailedError, InitTimeoutError)):
+    if not isinstance(error, _GIVING_UP):
         return 1
     # One of the script's threads may be waiting for a task that will never come.
     backstop = threading.Timer(_EXIT_SECS, os._exit, [GAVE_UP])

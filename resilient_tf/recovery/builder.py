@@ -91,7 +91,10 @@ class Builder:
                 # Once both sessions exist on a server, its restart fails them instead of going unnoticed.
                 link.register_graph()
                 outcome = self._role.establish(connection)
-                observer.step = outcome.step
+                if is_recovery and outcome.action not in ("restore", "initialise"):
+                    observer.step = outcome.step
+                else:
+                    observer.start_from(outcome.step, after_fault=is_recovery)
                 self._set_up.run_local_init(link, guarded=outcome.continues or is_recovery)
                 if is_recovery:
                     current.is_replaying = True

@@ -138,7 +138,7 @@ class Chief(Role):
             record = self._record()
         serial = record.stamp.serial if record.stamp else 0
         self.parts.snapshots.next_serial(above=serial)
-        self.parts.saves.committed_serial = self.parts.snapshots.floor = serial
+        self.parts.snapshots.floor = serial
         own = job.peers.probe([job.task]).get(job.task)
         term = max(last.term + 1 if last else 0, time.time_ns() // 10**6)
         ours: dict[str, Any] = {
@@ -192,7 +192,7 @@ class Chief(Role):
             first_generation=survivor.first_generation if survivor else generation,
             was_ready=bool(survivor and survivor.was_ready),
             directory=intent.directory,
-            run_name=parts.saves.run_name,
+            run_name=parts.checkpointer.run_name,
             signature=intent.signature,
             honoured_edit=record.newest if record.edited else None,
             follows=last.run_id if last and last.state == FINISHED else "",
@@ -223,7 +223,7 @@ class Chief(Role):
 
     def _from_checkpoint_of_this_run(self, link: Link, view: View) -> Outcome:
         job, parts = self.job, self.parts
-        parts.saves.wait(job.options.retry.give_up_after_secs if not self.started else 5.0)
+        parts.checkpointer.managers.wait(job.options.retry.give_up_after_secs if not self.started else 5.0)
         stamp = None if job.plan.resumes else self._record().stamp
         ours = job.plan.resumes or (stamp is not None and stamp.run_id == parts.snapshots.run_id)
         outcome = parts.loader.from_checkpoint(link) if ours else None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
+import os
 import time
 from typing import Any, Iterable
 
@@ -13,7 +14,9 @@ from ..events import Event, EventStream
 from ..log import logger
 from ..runtime.compat import tf
 from ..runtime.link import Severed
+from ..storage.resolver import is_url
 from ..telemetry import open_sinks
+from ..telemetry.scalars import EventFile
 from .plan import Job
 
 _PROGRESS_SECS = 2.0
@@ -51,6 +54,7 @@ class Journal:
         directory = job.plan.directory
         keeps_log = self._is_chief and directory is not None and not job.only_restores
         log_folder = directory.local_path if directory and keeps_log else None
+        self._event_file: EventFile | None = None
         self._stream = EventStream(
             open_sinks(log_folder, job.options, self._add_summary if keeps_log else None)
         )
@@ -106,9 +110,18 @@ class Journal:
         """TensorBoard drops the points that follow a START, which are those of the lost steps."""
         writer = self._job.plan.summary_writer()
         if writer is not None and step is not None:
-            writer.add_session_log(tf.SessionLog(status=tf.SessionLog.START), step)
+            start = tf.SessionLog(status=tf.SessionLog.START)
+            writer.add_session_log(start, step)
+            if self._event_file is not None:
+                with contextlib.suppress(tf.errors.OpError):
+                    self._event_file.add(session_log=start, step=step)
 
     def _add_summary(self, summary: bytes, step: int) -> None:
-        writer = self._job.plan.summary_writer()
-        if writer is not None:
-            writer.add_summary(summary, step)
+        """Only if the script writes summaries, and beside them unless they go straight to a store."""
+        plan = self._job.plan
+        writer = plan.summary_writer()
+        if self._event_file is None and writer is not None and plan.directory is not None:
+            logdir = os.fsdecode(writer.get_logdir())
+            self._event_file = EventFile(plan.directory.local_path if is_url(logdir) else logdir)
+        if self._event_file is not None:
+            self._event_file.add(summary=tf.Summary.FromString(summary), step=step)

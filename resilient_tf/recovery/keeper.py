@@ -15,6 +15,7 @@ from ..log import logger
 from ..policy import retry
 from ..runtime.compat import tf
 from .builder import CLOSE_SECS, Builder
+from .checkpointer import Checkpointer
 from .chief import Chief
 from .classify import Meaning
 from .connection import Connection
@@ -26,7 +27,6 @@ from .observer import Observer
 from .plan import Job
 from .replay import LocalSetUp
 from .roles import Alone, JobOver, Parts, Restorer, Role
-from .saves import Saves
 from .snapshots import Snapshots
 from .worker import Worker
 
@@ -46,12 +46,12 @@ class Keeper:
         saver = plan.schedule.saver if plan.schedule else plan.saver
         observer, journal = Observer(job), Journal(job)
         snapshots = Snapshots(job, observer, lambda link: self.role.confirm(link), saver)
-        saves = Saves(job, snapshots, journal, self.call, self.current.fail)
+        checkpointer = Checkpointer(job, snapshots, observer, journal, self)
         loader = Loader(job, snapshots, session, saver)
-        self.parts = Parts(job, observer, journal, snapshots, saves, loader, self._end_loop)
+        self.parts = Parts(job, observer, journal, snapshots, checkpointer, loader, self._end_loop)
         self.role: Role = _role_in(job)(self.parts)
         self.set_up = LocalSetUp(self.role)
-        self._session = session
+        self.session = session
         self._builder = Builder(self.role, self.set_up, self.current, self._tell_user)
 
     def start(self) -> Outcome:
@@ -154,7 +154,7 @@ class Keeper:
 
     def _tell_user(self) -> None:
         if self.job.options.on_recover is not None:
-            self.job.options.on_recover(self._session)
+            self.job.options.on_recover(self.session)
 
     def _end_loop(self) -> None:
         self.over = True

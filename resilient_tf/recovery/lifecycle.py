@@ -5,14 +5,16 @@ from __future__ import annotations
 import functools
 import threading
 import time
-from concurrent import futures
 from typing import Any, Callable, cast
 
 from .. import events, log
 from ..calls import Call, spawn
+from ..checkpoint import run_names
 from ..checkpoint.directory import RunDirectory
+from ..checkpoint.stored.retention import SaverRetention
 from ..cluster.markers import FINISHED, INTERRUPTED
 from ..cluster.ps_exit import announce_exit
+from ..errors import RecoveryFailedError
 from ..log import Reminder, logger, one_line
 from ..options import Options
 from ..runtime import preemption
@@ -63,14 +65,12 @@ def ending_for(error: BaseException | None) -> str:
 
 class Lifecycle:
     def __init__(self, keeper: Keeper) -> None:
-        self.other_directories: dict[Any, RunDirectory] = {}
-        """Those that the script saves to, besides the session's own."""
         self._keeper, self._parts, self._job = keeper, keeper.parts, keeper.job
         self._owns_run = self._job.plan.is_chief and not self._job.only_restores
         self._last_save = LastSave(keeper)
         self._ending: str | None = None
         self._stopped = threading.Event()
-        self._closed = False
+        self._has_finished = self._closed = False
 
     def start(self) -> None:
         job, plan, began = self._job, self._job.plan, time.monotonic()
@@ -78,9 +78,16 @@ class Lifecycle:
         process.at_end(self, self._close_at_end)
         preemption.register(self, self._on_sigterm, job.options.preemption_grace_secs)
         try:
+            if self._owns_run:
+                run_names.session_opens(
+                    self, plan.directory.shown_url if plan.directory else "", job.options.run
+                )
+                self._parts.snapshots.check_saver()
             outcome = self._keeper.start()
+            self._take_up_directory(outcome)
             if plan.is_chief and plan.directory is not None and plan.schedule is not None:
-                self._parts.saves.goes_through_servers(plan.schedule.saver, plan.directory)
+                if self._parts.snapshots.omissions.why_captures_fall_short is None:
+                    self._parts.checkpointer.routes.is_through_servers(plan.schedule.saver, plan.directory)
                 if job.model.trains:
                     self._parts.snapshots.clear_debris(plan.directory.local_path)
         except BaseException:
@@ -97,14 +104,18 @@ class Lifecycle:
             return
         self._ending = ending = ending_for(error)
         self._stopped.set()
+        run_names.session_ends(self)
         if ending == PREEMPTED:
             return
         try:
+            if self._owns_run and isinstance(self._keeper.current.failure, RecoveryFailedError):
+                self._last_save.after_giving_up()
             self.flush({FINISHED: float("inf"), INTERRUPTED: _GOODBYE_SECS}.get(ending, _FLUSH_SECS))
             if ending == FINISHED and ending_for(self._keeper.current.failure) != FINISHED:
                 raise cast(BaseException, self._keeper.current.failure)
-            if ending == FINISHED and self._parts.saves.last_failure is not None:
-                self._last_save.now()
+            if ending == FINISHED:
+                self._parts.checkpointer.retry_failed_saves(self._read_step)
+                self._refuse_if_undone()
         except BaseException as raised:
             self._ending, error = ending_for(raised), raised
             raise
@@ -112,10 +123,21 @@ class Lifecycle:
             self._tell_cluster(self._ending)
             if self._owns_run:
                 self._record_end(self._ending, error)
+            self._has_finished = True
+
+    def confirm_finished(self) -> None:
+        """After a save. One that follows the end may have met a fault that undid the last steps."""
+        if self._ending == FINISHED and self._has_finished:
+            try:
+                self._refuse_if_undone()
+            except RecoveryFailedError as error:
+                self._ending = FAILED
+                self._record_end(FAILED, error)
+                raise
 
     def flush(self, limit_secs: float = float("inf")) -> None:
         reminder = Reminder()
-        while not self._parts.saves.wait(0.5) and reminder.waited < limit_secs:
+        while not self._parts.checkpointer.managers.wait(0.5) and reminder.waited < limit_secs:
             reminder.remind("the last checkpoint to be committed")
 
     def close(self, error: BaseException | None) -> None:
@@ -125,12 +147,38 @@ class Lifecycle:
             if not self._closed and not preemption.received():
                 self._closed = True
                 self._stopped.set()
+                run_names.session_ends(self)
                 process.cancel(self)
                 preemption.unregister(self)
                 self._keeper.close()
                 self._close_directories()
                 if self._owns_run:
                     self._parts.snapshots.discard(run_is_over=self._ending == FINISHED)
+
+    def _take_up_directory(self, outcome: Outcome) -> None:
+        plan = self._job.plan
+        directory, saver = plan.directory, plan.saver
+        if directory is None:
+            return
+        if not self._owns_run:
+            directory.join(plan.is_chief)
+        has_resumed = plan.is_chief and plan.resumes and outcome.action != "initialise"
+        if has_resumed and isinstance(saver, tf.train.Saver):
+            SaverRetention(saver, directory.script_path, directory.holds).inherit(directory.listed())
+
+    def _read_step(self) -> int | None:
+        return self._keeper.call(lambda connection: self._parts.loader.read_step(connection.link))
+
+    def _refuse_if_undone(self) -> None:
+        """The script's loop has ended in the belief that those steps were made."""
+        reached = self._parts.observer.undone_last_step
+        step = self._read_step() if reached is not None and self._owns_run else None
+        if reached is not None and step is not None and step < reached:
+            raise RecoveryFailedError(
+                f"A lost parameter server took the run back from step {reached} to {step} after the last "
+                f"step of {self._job.where}, so the run has not finished. Start this task again, and it "
+                "trains on from there."
+            )
 
     def _close_at_end(self, error: BaseException | None) -> None:
         # Python does not tell an exit handler about sys.exit(1).
@@ -187,7 +235,7 @@ class Lifecycle:
             leave.result(_GOODBYE_SECS if ending == FINISHED else _GOODBYE_SECS / 5)
         except Exception as error:
             if ending == FINISHED:
-                reason = "it did not answer" if isinstance(error, futures.TimeoutError) else one_line(error)
+                reason = one_line(error) if leave.done() else "it did not answer"
                 logger.warning("The cluster was not told that %s has finished (%s).", self._job.task, reason)
         if isinstance(role, Chief) and role.marker is not None and role.marker.state == FINISHED:
             job = self._job
@@ -203,7 +251,10 @@ class Lifecycle:
             return
         self._flush_summaries()
         plan.directory.sync()
-        if ending == FINISHED and plan.directory.is_claimed:
+        if ending != FINISHED:
+            process.cancel(("finished", plan.directory.url))
+            plan.directory.withdraw_finished()
+        elif plan.directory.is_claimed:
             if process.is_under_run:
                 # The script may open another session, and its evaluators should wait for that.
                 process.at_end(("finished", plan.directory.url), _if_clean(plan.directory.mark_finished))
@@ -217,10 +268,10 @@ class Lifecycle:
 
     def _close_directories(self) -> None:
         self._flush_summaries()
-        for directory in filter(None, (self._job.plan.directory, *self.other_directories.values())):
+        for directory in (manager.directory for manager in self._parts.checkpointer.managers):
             directory.close()
             # Scripts export into their directory after the session, and closing again sends that too.
-            process.at_end(("sync", directory.url), _always(directory.close))
+            process.at_end(("sync", directory.url, directory.state_file), _always(directory.close))
 
 
 def _always(work: Callable[[], None]) -> Task:

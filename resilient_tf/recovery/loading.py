@@ -7,7 +7,7 @@ from typing import Any, Callable, Iterator
 
 from ..checkpoint.bundle import BundleError, Reader, open_checkpoint
 from ..checkpoint.layout import Assignment, assignments
-from ..checkpoint.restore import restore, run_initialiser
+from ..checkpoint.restore import keys_of, restore, run_initialiser
 from ..checkpoint.spool import Snapshot
 from ..log import Reminder, logger
 from ..runtime import compat
@@ -33,7 +33,7 @@ class Loader:
         self._parts: dict[Any, list[Assignment]] = {}
 
     def parts(self, saver: Any) -> list[Assignment]:
-        if saver is None:
+        if saver is None or self._snapshots.layout(saver).unknown is not None:
             return []
         if saver not in self._parts:
             op = self._plan.graph.as_graph_element(saver.saver_def.restore_op_name)
@@ -53,8 +53,12 @@ class Loader:
         directory, saver = self._plan.directory, self._plan.saver
         if directory is None or saver is None:
             return None
-        for checkpoint in directory.checkpoints(lambda prefix: self._restore_on_servers(link, prefix)):
+        is_own = compat.overrides(saver, "restore") or not self.parts(saver)
+        keys = None if is_own else keys_of([*self.parts(saver), *self._extra_tables])
+        for checkpoint in directory.checkpoints(lambda prefix: self._restore_on_servers(link, prefix), keys):
             if not checkpoint.on_ps_only:
+                if is_own:
+                    directory.fetch_other_files()
                 self._run_saved_model_initialisers(link)
                 self.verified = checkpoint.prefix
                 try:
@@ -62,6 +66,7 @@ class Loader:
                     saver.restore(self._session, checkpoint.prefix)
                 finally:
                     self.verified = None
+                self._restore_extra_tables(link, checkpoint.prefix)
             self.restored_name = checkpoint.name
             return Outcome("restore", self.read_step(link), f"checkpoint {checkpoint.name}")
         return None
@@ -120,6 +125,16 @@ class Loader:
         with contextlib.suppress(tf.errors.FailedPreconditionError, tf.errors.NotFoundError):
             return None if tensor is None else int(link.run_on(tensor.graph, tensor))
         return None
+
+    @property
+    def _extra_tables(self) -> list[Assignment]:
+        return self._snapshots.omissions.extra_tables.assignments
+
+    def _restore_extra_tables(self, link: Link, prefix: str) -> None:
+        if self._extra_tables:
+            with open_checkpoint(prefix) as reader:
+                parts = [part for part in self._extra_tables if _is_in(part, reader)]
+                restore(link, self._job.slicer, parts, reader)
 
     def _load_some(self, link: Link, wanted: Callable[[Assignment], bool]) -> None:
         with self._sound_snapshot(finite_only=False) as found:
@@ -186,9 +201,9 @@ class Loader:
 
     def _restore_on_servers(self, link: Link, prefix: str) -> bool:
         """Stock may have left the shards on the servers' own disks."""
-        if self._job.in_process:
+        definition = getattr(self._plan.saver, "saver_def", None)
+        if self._job.in_process or definition is None:
             return False
-        definition = self._plan.saver.saver_def
         try:
             link.run(definition.restore_op_name, {definition.filename_tensor_name: prefix})
         except (tf.errors.NotFoundError, tf.errors.DataLossError, tf.errors.OutOfRangeError):

@@ -39,7 +39,13 @@ class Observer:
         self.step: int | None = None
         """The global step, as far as it is known."""
         self.advances = 0
-        self.writes = 0
+        self.writes = self.state_writes = 0
+        """Runs that wrote any variable, and those after set-up that wrote more than local ones."""
+        self.steps_undone = 0
+        """How far faults have taken the global step back, in all."""
+        self.before_other_write: Callable[[], None] = lambda: None
+        """Called before a run that changes the state and is not a step."""
+        self._rolled_back: tuple[int, int] | None = None
         self.runs_made = self.steps_made = 0
         """Set-up does not count."""
         self.steps_are_coupled = False
@@ -84,6 +90,8 @@ class Observer:
         if self.refusal is not None and run.steps and not self.setting_up:
             raise tf.errors.OutOfRangeError(None, None, self.refusal)
         if run.gated:
+            if not run.steps and not self.setting_up:
+                self.before_other_write()
             gate.enter()
         if run.waits_on:
             started = time.monotonic()
@@ -107,6 +115,7 @@ class Observer:
         if not self.setting_up:
             self.runs_made += 1
             self.steps_made += run.steps
+            self.state_writes += run.gated or run.steps
         if self.step is not None and step_before is not None:
             self.advances += run.advances
             seen = [int(values[position]) for position in run.step_positions]
@@ -116,6 +125,29 @@ class Observer:
             self.set_up[graphs.source_of(filled)] = op, compat.fed_tensors(feeds)
         for position in run.handle_positions:
             self.handles[np.asarray(values[position], object).item()] = run.fetches[position]
+
+    def start_from(self, step: int | None, after_fault: bool = False) -> None:
+        """Takes in the step that a load or a new session has found."""
+        if not after_fault:
+            self.steps_undone, self._rolled_back = 0, None
+        elif step is not None and self.step is not None and step < self.step:
+            self.steps_undone += self.step - step
+            self._rolled_back = max(self.step, self.undone_last_step or 0), self.steps_made
+        self.step = step
+
+    @property
+    def undone_last_step(self) -> int | None:
+        """The step that a fault took the run back from, if this task has made none since."""
+        return self._rolled_back[0] if self._rolled_back and self._rolled_back[1] == self.steps_made else None
+
+    def names_truly(self, named: int | None, held: int | None) -> bool:
+        """Whether the number in a checkpoint's name promises no steps that a fault has undone.
+
+        A number further ahead than that is not a step, but a count of examples or a time.
+        """
+        if named is None or held is None or not self.steps_undone:
+            return True
+        return not 0 < named - held <= self.steps_undone + 1
 
     def correct_step(self, step: int | None, advances_before: int) -> None:
         """Takes in a step that was read from the server while `advances` went up from `advances_before`."""

@@ -8,18 +8,19 @@ import uuid
 from typing import Any, Callable
 
 from ..checkpoint.directory import Record
+from ..checkpoint.stored.state import is_renamed
 from ..cluster.board import View
 from ..cluster.markers import FINISHED, INTERRUPTED, Marker, members
 from ..errors import ResilientError
 from ..log import logger
 from ..runtime.link import Link, Severed
 from . import protocol
+from .checkpointer import Checkpointer
 from .connection import Connection
 from .journal import Journal, Outcome
 from .loading import Loader
 from .observer import Observer
 from .plan import Job
-from .saves import Saves
 from .snapshots import Snapshots
 
 _EMPTY = Record(stamp=None, newest=None, edited=False, has_checkpoints=False)
@@ -35,7 +36,7 @@ class Parts:
     observer: Observer
     journal: Journal
     snapshots: Snapshots
-    saves: Saves
+    checkpointer: Checkpointer
     loader: Loader
     end_loop: Callable[[], None]
     """Makes the script's `should_stop()` true."""
@@ -90,7 +91,7 @@ class Role(abc.ABC):
     def _take_run(self, run_id: str | None, run_name: str | None) -> str:
         parts = self.parts
         parts.snapshots.run_id = parts.journal.run_id = run_id or uuid.uuid4().hex[:12]
-        parts.saves.run_name = self.job.options.run or run_name
+        parts.checkpointer.run_name = self.job.options.run or run_name
         return parts.snapshots.run_id
 
     def _load_as_stock_does(self, link: Link) -> Outcome:
@@ -104,8 +105,8 @@ class Alone(Role):
     """An in-process session. It holds the variables itself, so it is set up once and never replaced."""
 
     def establish(self, connection: Connection) -> Outcome:
-        record, directory, name = self._record(), self.job.plan.directory, self.job.options.run
-        renamed = record.stamp is not None and name not in (None, record.stamp.run_name)
+        record, directory = self._record(), self.job.plan.directory
+        renamed = is_renamed(record.stamp, self.job.options.run)
         if directory is not None and renamed and not self.job.only_restores:
             directory.start_afresh()
             record = _EMPTY

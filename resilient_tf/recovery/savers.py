@@ -1,56 +1,33 @@
-"""`Saver.save` and `Saver.restore`, when they are handed our session and only then."""
+"""`Saver.save` and `Saver.restore` on our session."""
 
 from __future__ import annotations
 
-import functools
-import inspect
 import os
 import threading
-import time
-from typing import Any
+from typing import Any, Callable
 
 from ..calls import ThreadFlag
 from ..checkpoint.bundle import BundleError, MissingFileError, open_checkpoint
-from ..checkpoint.directory import RunDirectory
 from ..checkpoint.lookup import local_prefix
-from ..checkpoint.restore import restore
-from ..errors import CheckpointCorruptError
+from ..checkpoint.restore import damaged, keys_of, restore
+from ..checkpoint.stored.names import DEFAULT_STATE_FILE, step_of
+from ..errors import RecoveryFailedError
 from ..log import logger
 from ..runtime import compat
 from ..runtime.compat import tf
 from ..storage.resolver import is_url
+from .checkpointer import Save
 from .keeper import Keeper
 from .lifecycle import Lifecycle
-from .saves import Save
-
-_MOST_OPEN_DIRECTORIES = 8
-
-
-def divert_calls_with(session_class: type) -> None:
-    """Stock would write on the servers' disks, record absolute paths and prune by its own list."""
-    if tf.train.Saver.save is not compat.stock_save:
-        return
-
-    def diverted(stock: Any, name: str) -> Any:
-        @functools.wraps(stock)
-        def method(self: Any, sess: Any, *args: Any, **kwargs: Any) -> Any:
-            session = compat.unwrap(sess)
-            if not isinstance(session, session_class) or not compat.saver_has_ops(self):
-                return stock(self, sess, *args, **kwargs)
-            call = inspect.signature(stock).bind(self, session, *args, **kwargs)
-            call.apply_defaults()
-            return getattr(session.savers, name)(*call.args)  # type: ignore[attr-defined]
-
-        return method
-
-    tf.train.Saver.save = diverted(compat.stock_save, "save")
-    tf.train.Saver.restore = diverted(compat.stock_restore, "restore")
 
 
 class SaverCalls:
     def __init__(self, keeper: Keeper, lifecycle: Lifecycle) -> None:
         self._keeper, self._parts, self._job = keeper, keeper.parts, keeper.job
-        self._directories = lifecycle.other_directories
+        self._lifecycle, self._checkpointer = lifecycle, keeper.parts.checkpointer
+        self._handled: dict[Any, object] = {}
+        """For each Saver, a token of the last save that we made or committed for it."""
+        self._warned_of: set[type] = set()
         self.scheduled = ThreadFlag()
         """Raised where saves belong to a schedule, and nobody waits to read them."""
 
@@ -66,46 +43,59 @@ class SaverCalls:
         write_state: bool,
         strip_default_attrs: bool,
         *rest: Any,
-    ) -> str:
-        saves = self._parts.saves
-        folder, base = os.path.split(os.fsdecode(save_path))
-        state_file = latest_filename or "checkpoint"
+    ) -> Any:
+        def as_stock() -> Any:
+            arguments = global_step, latest_filename, meta_suffix, write_meta_graph, write_state
+            return compat.stock_save(saver, session, save_path, *arguments, strip_default_attrs, *rest)
+
+        checkpointer, (folder, base) = self._checkpointer, os.path.split(os.fsdecode(save_path))
+        state_file = latest_filename or DEFAULT_STATE_FILE
+        if self._parts.snapshots.layout(saver).unknown is not None:
+            return self.watch_save(saver, state_file, as_stock)
+        self._handled[saver] = object()
+        known = checkpointer.managers.find(folder, state_file)
         is_odd = os.path.dirname(state_file) or (global_step is None and base in ("", state_file))
-        if is_odd or (write_state and not self._job.plan.is_chief):
+        if is_odd or (not self._job.plan.is_chief and (write_state or (known and is_url(folder)))):
             # Stock knows what to do with odd names, and a worker must not take the directory from its chief.
-            arguments = (
-                global_step,
-                latest_filename,
-                meta_suffix,
-                write_meta_graph,
-                write_state,
-                strip_default_attrs,
-            )
-            return str(compat.stock_save(saver, session, save_path, *arguments, *rest))
+            return as_stock()
         if global_step is not None and not isinstance(global_step, tf.compat.integral_types):
             global_step = session.run(global_step)
-        name = compat.checkpoint_name(saver, base, None if global_step is None else int(global_step))
-        prefix = os.path.join(folder, name)
-        meta_graph = saves.meta_graph(saver, strip_default_attrs) if write_meta_graph else None
-        if not write_state and not is_url(folder):
-            saves.export(saver, prefix)
+        step = None if global_step is None else int(global_step)
+        meta_graph = checkpointer.meta_graph(saver, strip_default_attrs) if write_meta_graph else None
+        if not (write_state or is_url(folder) or (known and known.is_claimed)):
+            prefix = os.path.join(folder, checkpointer.export(saver, folder, base, step))
             if meta_graph is not None:
-                with open(f"{prefix}.{meta_suffix}", "wb") as file:
-                    file.write(meta_graph())
-            return prefix
-
-        save = Save(saver, self._directory(folder, state_file), name, meta_graph, meta_suffix, write_state)
-        if not self._is_scheduled(saver):
-            committed = saves.save(save)
-            prefix = committed if is_url(folder) else prefix
-        elif not self._was_just_restored(save):
-            saves.schedule(save)
-        if write_state:
-            earlier = [(each, time.time()) for each in saver.last_checkpoints if each != prefix]
-            saver.set_last_checkpoints_with_time(
-                [*earlier, (prefix, time.time())][-saver.saver_def.max_to_keep :]
+                compat.write_atomically(f"{prefix}.{meta_suffix}", meta_graph())
+        else:
+            directory = checkpointer.managers.open(folder, state_file)
+            prefix = self._commit(
+                Save(saver, directory, base, folder, step, meta_graph, meta_suffix, write_state)
             )
+        self._lifecycle.confirm_finished()
         return prefix
+
+    def watch_save(self, saver: Any, latest_filename: str | None, save: Callable[[], Any]) -> Any:
+        """Runs `save`, which may write a checkpoint by stock's route. If it does, that is committed too."""
+        main, undone = self._job.plan.directory, self._parts.observer.steps_undone
+        token, listed = self._handled.get(saver), saver.last_checkpoints
+        if main is not None:
+            main.expect_own_save()
+        try:
+            result = save()
+        except tf.errors.OpError:
+            if self._handled.get(saver) is token:
+                self._warn_of_own_saves(saver)
+            raise
+        prefix = result if isinstance(result, str) else (saver.last_checkpoints or [None])[-1]
+        if self._handled.get(saver) is not token or prefix is None:
+            return result
+        self._handled[saver] = object()
+        self._warn_of_own_saves(saver)
+        self._refuse_untrue_name(prefix, undone)
+        if self._job.plan.is_chief:
+            self._commit_own_save(saver, prefix, latest_filename or DEFAULT_STATE_FILE, listed)
+        self._lifecycle.confirm_finished()
+        return result
 
     def restore(self, saver: Any, session: Any, save_path: Any) -> None:
         loader, keeper = self._parts.loader, self._keeper
@@ -113,32 +103,77 @@ class SaverCalls:
         if path is not None and self._would_undo_training(path):
             logger.warning("Skipping the script's restore of %s, which would undo the training since.", path)
             return
+        if not keeper.is_building:
+            self._checkpointer.wait_for_deferred_capture()
         prefix = path and (path if path == loader.verified else local_prefix(path, self._job.options))
-        if not prefix:
-            compat.stock_restore(saver, session, save_path)
-            return
-        try:
-            with open_checkpoint(prefix) as reader:
-                if compat.OBJECT_GRAPH_KEY in reader.tensors:
-                    compat.stock_restore(saver, session, prefix)
-                else:
-                    if path != loader.verified:
-                        reader.verify()
-                    keeper.call(lambda now: restore(now.link, self._job.slicer, loader.parts(saver), reader))
-        except MissingFileError:
-            # The rest may be on the servers' own disks.
-            compat.stock_restore(saver, session, prefix)
-        except BundleError as error:
-            raise CheckpointCorruptError(
-                f"{self._job.where} cannot restore {path}: {error} Restore another checkpoint; "
-                "`resilient-tf checkpoints --verify` shows which are good."
-            ) from error
+        is_known = self._parts.snapshots.layout(saver).unknown is None
+        if not (prefix and is_known and self._restore_through_here(saver, prefix)):
+            compat.stock_restore(saver, session, prefix or save_path)
         if not keeper.is_building:
             keeper.call(self._note_restore)
 
+    def _commit(self, save: Save) -> str:
+        if not self._is_scheduled(save.saver):
+            committed = self._checkpointer.save(save)
+            return (
+                committed if is_url(save.folder) else os.path.join(save.folder, os.path.basename(committed))
+            )
+        if not self._was_just_restored(save):
+            self._checkpointer.schedule(save)
+        return os.path.join(save.folder, save.name)
+
+    def _commit_own_save(self, saver: Any, prefix: str, state_file: str, listed_before: list[str]) -> None:
+        managers, (folder, name) = self._checkpointer.managers, os.path.split(prefix)
+        # With write_state=False there is nothing to commit, and the files go as any others do.
+        if not compat.is_named_newest(prefix, state_file) or (
+            is_url(folder) and not managers.find(folder, state_file)
+        ):
+            return
+        directory = managers.open(folder, state_file)
+        left = map(os.path.split, set(listed_before).difference(saver.last_checkpoints))
+        left_list = [each for where, each in left if directory.holds(where)]
+        self._checkpointer.commit_own_save(Save(saver, directory, name, folder, None, None), left_list)
+
+    def _warn_of_own_saves(self, saver: Any) -> None:
+        if type(saver) not in self._warned_of:
+            self._warned_of.add(type(saver))
+            logger.warning(
+                "%s saves in a way of its own (%s), so it takes stock's route: training waits for each save, "
+                "and every parameter server needs the checkpoint directory.",
+                type(saver).__name__,
+                self._parts.snapshots.layout(saver).unknown or "it overrides save",
+            )
+
+    def _refuse_untrue_name(self, prefix: str, undone_before: int) -> None:
+        """Such a checkpoint cannot be renamed, since we do not know all of its parts."""
+        observer, named = self._parts.observer, step_of(prefix)
+        if observer.steps_undone != undone_before or not observer.names_truly(named, observer.step):
+            raise RecoveryFailedError(
+                f"A lost parameter server took the run back to step {observer.step}, so {prefix} holds an "
+                "earlier state than the script meant to save. Start this task again, and it trains on from "
+                "there."
+            )
+
+    def _restore_through_here(self, saver: Any, prefix: str) -> bool:
+        """Returns whether it could."""
+        loader = self._parts.loader
+        parts = loader.parts(saver)
+        try:
+            with open_checkpoint(prefix) as reader:
+                if compat.OBJECT_GRAPH_KEY in reader.tensors:
+                    return False
+                if prefix != loader.verified:
+                    reader.verify(keys=keys_of(parts))
+                self._keeper.call(lambda now: restore(now.link, self._job.slicer, parts, reader))
+        except MissingFileError:
+            return False  # The rest may be on the servers' own disks.
+        except BundleError as error:
+            raise damaged(prefix, error) from error
+        return True
+
     def _note_restore(self, connection: Any) -> None:
         """The snapshots so far hold weights that the script has just replaced."""
-        self._parts.observer.step = self._parts.loader.read_step(connection.link)
+        self._parts.observer.start_from(self._parts.loader.read_step(connection.link))
         self._parts.loader.restored_name = None
         if self._job.plan.is_chief:
             self._parts.snapshots.floor = self._parts.snapshots.next_serial()
@@ -156,30 +191,17 @@ class SaverCalls:
         folder, name = os.path.split(path)
         return directory is None or not directory.holds(folder) or name == directory.record().newest
 
-    def _directory(self, folder: str, state_file: str) -> RunDirectory:
-        main = self._job.plan.directory
-        if main is not None and main.holds(folder) and state_file == "checkpoint":
-            return main
-        directory = self._directories.pop((folder, state_file), None)
-        if directory is None:
-            typed = main.url if main is not None and main.holds(folder) and is_url(main.url) else folder
-            directory = RunDirectory(typed or ".", self._job.options, state_file)
-        self._directories[folder, state_file] = directory
-        # A script may export each step into a folder of its own, and an open one may keep a thread.
-        for key in list(self._directories)[:-_MOST_OPEN_DIRECTORIES]:
-            self._directories.pop(key).close()
-        return directory
-
     def _is_scheduled(self, saver: Any) -> bool:
-        if type(saver).save is not tf.train.Saver.save:
-            return False  # A subclass may go on to use the files.
+        if compat.overrides(saver, "save"):
+            return False  # It may go on to use the files.
         return bool(self.scheduled) or isinstance(threading.current_thread(), compat.SupervisorSaverThread)
 
     def _was_just_restored(self, save: Save) -> bool:
         """Stock's hook and Supervisor save at once, over the checkpoint that they have just read."""
-        parts = self._parts
-        if save.name != parts.loader.restored_name or save.directory is not self._job.plan.directory:
+        parts, plan = self._parts, self._job.plan
+        if save.name != parts.loader.restored_name or (save.directory, save.saver) != (
+            plan.directory,
+            plan.saver,
+        ):
             return False
-        record = save.directory.record()
-        ours = record.stamp is not None and record.stamp.run_id == parts.snapshots.run_id
-        return ours and record.newest == save.name and not parts.observer.steps_made
+        return not parts.observer.state_writes and self._checkpointer.is_committed_already(save)

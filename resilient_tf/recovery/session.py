@@ -10,7 +10,7 @@ from ..cluster.markers import FINISHED
 from ..runtime import compat
 from ..runtime.compat import tf
 from ..runtime.link import Severed
-from . import savers
+from . import diversion, savers
 from .connection import Connection
 from .keeper import Keeper
 from .lifecycle import Lifecycle, ending_for
@@ -29,7 +29,7 @@ class ResilientSession(compat.HollowSession):
         self.recorded_error: Callable[[], BaseException | None] = lambda: None
         self._close_is_deferred = False
         self._token_closes = {op for queue in job.coupling.queues for op in queue.closes}
-        savers.divert_calls_with(ResilientSession)
+        diversion.divert_calls_with(ResilientSession)
         if plan.is_chief and plan.directory is not None and not job.only_restores:
             # It may yet be an evaluator, so it takes the directory from a trainer only by saving.
             plan.directory.prepare()

@@ -14,6 +14,7 @@ from typing import Any, Callable, Iterator
 from ..checkpoint.bundle import BundleWriter
 from ..checkpoint.capture import Capture, SlowLinkError
 from ..checkpoint.layout import SaveLayout
+from ..checkpoint.omissions import Omissions
 from ..checkpoint.remainder import Remainder
 from ..checkpoint.spool import Snapshot, Spool
 from ..checkpoint.stored.names import PRIVATE_PREFIX
@@ -55,6 +56,7 @@ class Snapshots:
         self.nbytes = sum(variable.nbytes for variable in job.model.state)
         self.enabled = options.snapshot_budget > 0 and not job.in_process and not job.only_restores
         self._remainder: Remainder | None = None
+        self._omissions: Omissions | None = None
         self._serial = 0
         self._lock = threading.RLock()
         self._pace = Pace(options.snapshot_budget)
@@ -70,18 +72,38 @@ class Snapshots:
         """Whether a capture goes on beside training, because no pause would give one instant."""
         return self.others_are_stepping and not self._job.coupling.coupled
 
+    @property
+    def omissions(self) -> Omissions:
+        with self._lock:
+            if self._omissions is None:
+                job = self._job
+                self._omissions = Omissions(job.model, self.saver, self.layout(self.saver), job.in_process)
+            return self._omissions
+
+    def check_saver(self) -> None:
+        """Says what the checkpoints leave out, and takes no snapshots if they would leave out more."""
+        reason = self.omissions.why_captures_fall_short
+        if reason is not None and self.enabled:
+            self.enabled = False
+            logger.warning(
+                "There will be no snapshots, so a lost parameter server costs all work since the last "
+                "checkpoint. Only %s itself can save all that it restores: %s.",
+                type(self.saver).__name__,
+                reason,
+            )
+        for warning in self.omissions.warnings() if self._job.plan.directory else ():
+            logger.warning("%s", warning)
+
     def layout(self, saver: Any) -> SaveLayout:
         with self._lock:
             if saver not in self._layouts:
-                self._layouts[saver] = SaveLayout(
-                    self._job.model, saver and saver.saver_def, self._job.in_process
-                )
+                self._layouts[saver] = SaveLayout(self._job.model, saver, self._job.in_process)
             return self._layouts[saver]
 
     def is_like_ours(self, saver: Any) -> bool:
         """Scripts often save with a second Saver of the same variables. That is a snapshot too."""
         ours, theirs = self.layout(self.saver), self.layout(saver)
-        return saver is self.saver or (ours.contents == theirs.contents and self.saver is not None)
+        return saver is self.saver or (bool(ours.contents) and ours.contents == theirs.contents)
 
     def remainder(self) -> Remainder:
         with self._lock:
@@ -108,6 +130,7 @@ class Snapshots:
                 for each in found
                 if (each.run_id, each.signature) == (self.run_id, self._job.signature)
                 and each.serial >= self.floor
+                and not self.omissions.why_captures_fall_short
             ]
 
     def is_due(self) -> bool:
@@ -190,6 +213,7 @@ class Snapshots:
     ) -> Snapshot:
         is_snapshot = self.enabled and self.is_like_ours(saver)
         layout, remainder = self.layout(saver), self.remainder() if is_snapshot else None
+        extra_entries = self.omissions.extra_tables.entries if self.is_like_ours(saver) else []
         link, gate = connection.link, connection.gate
         streams = self.streams
         with contextlib.ExitStack() as files:
@@ -204,6 +228,7 @@ class Snapshots:
                     capture = Capture(link, self._job.slicer, self._job.model.step, optional)
                     writers = [files.enter_context(BundleWriter(os.path.join(folder, "model")))]
                     capture.save(layout, writers[0], folder)
+                    capture.fetch(extra_entries, writers[0])
                     if remainder is not None:
                         writers.append(files.enter_context(BundleWriter(os.path.join(folder, "remainder"))))
                         capture.fetch(remainder.entries(link), writers[1])

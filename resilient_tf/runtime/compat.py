@@ -5,7 +5,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
+import os
 import sys
 import threading
 import types
@@ -36,7 +38,9 @@ from tensorflow.core.protobuf import tensor_bundle_pb2 as tensor_bundle_pb2
 from tensorflow.python.client.session import BaseSession, Session, SessionInterface, _FetchHandler
 from tensorflow.python.client.session import tf_session as _c_api
 from tensorflow.python.distribute import distribute_coordinator_context
-from tensorflow.python.training import monitored_session, supervisor
+from tensorflow.python.framework import meta_graph
+from tensorflow.python.lib.io import file_io
+from tensorflow.python.training import checkpoint_utils, monitored_session, supervisor
 from tensorflow.python.training.checkpoint_state_pb2 import CheckpointState as CheckpointState
 
 # Taken now, because install() replaces them later.
@@ -45,6 +49,7 @@ stock_training_session = monitored_session.MonitoredTrainingSession
 stock_save = tf.train.Saver.save
 stock_restore = tf.train.Saver.restore
 stock_checkpoint_reader = tf.train.NewCheckpointReader
+_stock_checkpoint_state = tf.train.get_checkpoint_state
 
 USE_DEFAULT = monitored_session.USE_DEFAULT
 SupervisorSaverThread = supervisor.SVTimerCheckpointThread
@@ -264,7 +269,37 @@ def function_names(node: Any) -> Iterator[str]:
 
 
 def saver_has_ops(saver: Any) -> bool:
-    return bool(saver is not None and saver._is_built and not saver._is_empty)
+    """Any object with `save` and `restore` may stand in for a Saver."""
+    return bool(
+        saver is not None and getattr(saver, "_is_built", True) and not getattr(saver, "_is_empty", False)
+    )
+
+
+def overrides(saver: Any, method: str) -> bool:
+    return getattr(getattr(saver, method), "__func__", None) is not getattr(tf.train.Saver, method)
+
+
+def is_named_newest(prefix: str, state_file: str) -> bool:
+    """Whether the `checkpoint` file beside the prefix names it."""
+    folder, name = os.path.split(prefix)
+    state = _stock_checkpoint_state(folder, state_file)
+    return state is not None and os.path.basename(state.model_checkpoint_path) == name
+
+
+def write_atomically(path: str, data: bytes) -> None:
+    file_io.atomic_write_string_to_file(path, data)
+
+
+def checkpoint_readers() -> dict[str, Any]:
+    """The functions that every stock reader of a checkpoint or of its graph goes through, by name."""
+    management = sys.modules[_stock_checkpoint_state.__module__]
+    return {
+        "get_checkpoint_state": _stock_checkpoint_state,
+        "checkpoint_exists_internal": management.checkpoint_exists_internal,
+        "_get_checkpoint_filename": checkpoint_utils._get_checkpoint_filename,
+        "NewCheckpointReader": stock_checkpoint_reader,
+        "read_meta_graph_file": meta_graph.read_meta_graph_file,
+    }
 
 
 def is_queue_runner_thread() -> bool:
@@ -276,10 +311,24 @@ def only_closes_queue(runner_thread: Any) -> bool:
     return getattr(getattr(runner_thread, "_target", None), "__name__", "") == "_close_on_stop"
 
 
+def last_checkpoints_with_time(saver: Any) -> list[tuple[str, float]]:
+    return list(saver._last_checkpoints)
+
+
+def next_preserved_after(saver: Any) -> float:
+    """The Saver keeps for good the first checkpoint that it wrote after this time."""
+    return float(saver._next_checkpoint_time)
+
+
+def note_preserved(saver: Any, written_at: float) -> None:
+    if written_at > saver._next_checkpoint_time:
+        saver._next_checkpoint_time += saver.saver_def.keep_checkpoint_every_n_hours * 3600
+
+
 def checkpoint_name(saver: Any, base: str, step: int | None) -> str:
     if step is None:
         return base
-    return f"{base}-{step:08d}" if saver._pad_step_number else f"{base}-{step:d}"
+    return f"{base}-{step:08d}" if getattr(saver, "_pad_step_number", False) else f"{base}-{step:d}"
 
 
 class SaverHookView:
@@ -297,19 +346,27 @@ class SaverHookView:
 
     def move_to(self, directory: str) -> None:
         self.hook._checkpoint_dir = directory
-        self.hook._save_path = f"{directory}/{self.basename}"
+        self.hook._save_path = os.path.join(directory, self.basename)
 
     def wrap_saves(self, context: Callable[[], Any]) -> None:
-        """Runs the hook's saves inside `context()`, unless a listener expects to find them committed."""
-        hook = self.hook
+        """Runs the hook's saves inside `context()`, if it is stock's own and nothing extends it.
 
-        def save(session: Any, step: int) -> Any:
-            if hook._listeners:
-                return type(hook)._save(hook, session, step)
-            with context():
-                return type(hook)._save(hook, session, step)
+        A subclass or a listener may change the weights around a save, or expect to find its files.
+        """
+        hook, stock = self.hook, tf.train.CheckpointSaverHook
+        patched = [value for name, value in vars(hook).items() if callable(getattr(stock, name, None))]
+        if type(hook) is not stock or not all(isinstance(each, _WrappedSave) for each in patched):
+            return
+        hook._save = _WrappedSave(hook, context)
 
-        hook._save = save
+
+class _WrappedSave:
+    def __init__(self, hook: Any, context: Callable[[], Any]) -> None:
+        self._hook, self._context = hook, context
+
+    def __call__(self, session: Any, step: int) -> Any:
+        with contextlib.nullcontext() if self._hook._listeners else self._context():
+            return type(self._hook)._save(self._hook, session, step)
 
 
 def move_summaries(hook: Any, move: Callable[[str], str]) -> None:

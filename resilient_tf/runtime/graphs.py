@@ -66,16 +66,18 @@ def upstream(ops: Iterable[Any], stop_at: Callable[[Any], bool] = lambda op: Fal
     )
 
 
+def consumers(ops: Iterable[Any], stop_at: Callable[[Any], bool]) -> list[Any]:
+    """The ops and all that their outputs flow to, without looking beyond those that `stop_at` accepts."""
+    return _reach(ops, lambda op: [] if stop_at(op) else _direct_consumers(op))
+
+
+def _direct_consumers(op: Any) -> list[Any]:
+    return [each for output in op.outputs for each in output.consumers()]
+
+
 def downstream(ops: Iterable[Any]) -> set[Any]:
     """The ops and all that need them."""
-
-    def consumers(op: Any) -> list[Any]:
-        return [
-            *(each for output in op.outputs for each in output.consumers()),
-            *compat.control_consumers(op),
-        ]
-
-    return set(_reach(ops, consumers))
+    return set(_reach(ops, lambda op: [*_direct_consumers(op), *compat.control_consumers(op)]))
 
 
 def ungroup(ops: Iterable[Any]) -> list[Any]:

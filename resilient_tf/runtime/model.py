@@ -83,6 +83,12 @@ class Model:
     def ops_matching(self, pattern: Any) -> list[Any]:
         return self.ops_of_type(*(name for name in self._ops_by_type if re.match(pattern, name)))
 
+    @property
+    def custom_resources(self) -> list[Any]:
+        """Those that a library's own ops make. They may hold anything."""
+        ops = self.ops_of_type(*(name for name in self._ops_by_type if not hasattr(tf.raw_ops, name)))
+        return [op for op in ops if not op.inputs and any(each.dtype == tf.resource for each in op.outputs)]
+
     def variable_behind(self, tensor: Any) -> Variable | None:
         """The variable that `tensor` is, reads or is the handle of."""
         op = graphs.source_of(tensor)

@@ -10,6 +10,7 @@ import posixpath
 import shutil
 import tempfile
 import uuid
+import zlib
 from typing import IO, Callable, Iterator, List
 
 from .resolver import join
@@ -75,6 +76,11 @@ class Store(abc.ABC):
         with self.open(name) as stream:
             return stream.read()
 
+    def entry(self, name: str) -> Entry | None:
+        """What `list` shows of one file."""
+        folder, filename = posixpath.split(name)
+        return next((each for each in self.list(folder) if each.name == filename), None)
+
     def tail(self, name: str, count: int) -> bytes:
         """The last bytes of a file that has so many."""
         last = b""
@@ -82,6 +88,10 @@ class Store(abc.ABC):
             for block in iter(lambda: stream.read(BLOCK_BYTES), b""):
                 last = (last + block)[-count:]
         return last
+
+    def checksum(self, name: str) -> tuple[int, int]:
+        with self.open(name) as stream:
+            return checksum_of(stream)
 
     def write(self, name: str, data: bytes) -> None:
         with tempfile.NamedTemporaryFile() as file:
@@ -112,6 +122,15 @@ class Store(abc.ABC):
     @abc.abstractmethod
     def at(self, url: str) -> Store:
         """A store of this kind, with these settings, at another URL."""
+
+
+def checksum_of(stream: IO[bytes], on_block: Check = lambda: None) -> tuple[int, int]:
+    """Its size and its CRC."""
+    size = crc = 0
+    for block in iter(lambda: stream.read(2**20), b""):
+        size, crc = size + len(block), zlib.crc32(block, crc)
+        on_block()
+    return size, crc
 
 
 @contextlib.contextmanager

@@ -20,12 +20,14 @@ class LocalStore(Store):
             names = sorted(os.listdir(self.locate(folder)))
         except FileNotFoundError:
             return []
-        entries = []
-        for name in names:
-            with contextlib.suppress(FileNotFoundError):
-                facts = os.stat(os.path.join(self.locate(folder), name))
-                entries.append(Entry(name, facts.st_size, stat.S_ISDIR(facts.st_mode), facts.st_mtime))
-        return entries
+        return list(filter(None, (self.entry(os.path.join(folder, name)) for name in names)))
+
+    def entry(self, name: str) -> Entry | None:
+        try:
+            facts = os.stat(self.locate(name))
+        except FileNotFoundError:
+            return None
+        return Entry(os.path.basename(name), facts.st_size, stat.S_ISDIR(facts.st_mode), facts.st_mtime)
 
     def size(self, name: str) -> int:
         return os.path.getsize(self.locate(name))

@@ -122,6 +122,9 @@ class PatientStore(Store):
     def tail(self, name: str, count: int) -> bytes:
         return self.attempt("read", name, lambda: self.direct.tail(name, count))
 
+    def checksum(self, name: str) -> tuple[int, int]:
+        return self.attempt("read", name, lambda: self.direct.checksum(name))
+
     def upload(self, source: str, name: str, check: Check = lambda: None) -> None:
         self.attempt("write", name, lambda: self.direct.upload(source, name, check))
 

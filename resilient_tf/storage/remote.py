@@ -9,12 +9,11 @@ import io
 import os
 import posixpath
 import tempfile
-import zlib
 from typing import IO, Any, Callable, Mapping
 
 import fsspec
 
-from .base import BLOCK_BYTES, Check, Entry, Listing, Store, TransferError
+from .base import BLOCK_BYTES, Check, Entry, Listing, Store, TransferError, checksum_of
 from .deadline import Deadline
 from .late_changes import changes_to
 from .local import LocalStore
@@ -110,11 +109,11 @@ class FsspecStore(Store):
 
         deadline.run(send, changes_to(self.locate(name)).watch)
         with open(source, "rb") as sent:
-            expected = _checksum(sent, deadline=None)
+            expected = checksum_of(sent)
 
         def read_back() -> tuple[int, int]:
             with self._fs.open(self._path(name), "rb") as arrived:
-                return _checksum(arrived, deadline)
+                return checksum_of(arrived, deadline.extend)
 
         deadline.extend()
         if deadline.run(read_back) != expected:
@@ -172,6 +171,12 @@ class BucketStore(FsspecStore):
             return bytes(self._await(deadline, "cat_file", self._path(name), start=start, end=end))
 
         return io.BufferedReader(_Blocks(next_block, lambda: None), 2**20)
+
+    def entry(self, name: str) -> Entry | None:
+        try:
+            return _entry(self._call("info", self._path(name)))
+        except FileNotFoundError:
+            return None
 
     def tail(self, name: str, count: int) -> bytes:
         size = self.size(name)
@@ -271,15 +276,6 @@ class _Blocks(io.RawIOBase):
         if not self.closed:
             super().close()
             self._close()
-
-
-def _checksum(stream: IO[bytes], deadline: Deadline | None) -> tuple[int, int]:
-    size = crc = 0
-    for block in iter(lambda: stream.read(2**20), b""):
-        size, crc = size + len(block), zlib.crc32(block, crc)
-        if deadline is not None:
-            deadline.extend()
-    return size, crc
 
 
 def _entry(info: Mapping[str, Any]) -> Entry:

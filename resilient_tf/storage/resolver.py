@@ -17,6 +17,9 @@ _URL = re.compile(r"([A-Za-z][A-Za-z0-9+._-]*)://(.*)", re.DOTALL)
 _BUCKET_SCHEMES = ("gs", "gcs", "s3", "s3a")
 _MISTYPED_URL = re.compile(r"\s*(gs|gcs|s3|s3a|hdfs|oss|az|abfs|file)(:|//)|[^/]*://", re.IGNORECASE)
 
+TEMPORARY = "$TMPDIR"
+"""Stands for any temporary directory in an origin."""
+
 _warned_of: set[str] = set()
 
 
@@ -71,7 +74,7 @@ def resolve(path: PathLike, root: PathLike | None) -> str:
 def origin(path: str) -> str:
     """The form in which two local paths that resolve to one URL are compared."""
     tail = _below_temporary(path)
-    return path if tail is None else join("$TMPDIR", tail)
+    return path if tail is None else join(TEMPORARY, tail)
 
 
 def is_url(path: PathLike) -> bool:
@@ -91,6 +94,18 @@ def as_local_path(place: str) -> str | None:
 
 def join(place: str, name: str) -> str:
     return posixpath.join(place, name) if name else place
+
+
+def path_from(folder: str, path: str) -> str:
+    """Where `path` leads from `folder`. Either may be a URL."""
+    if is_url(path):
+        return as_local_path(path) or path
+    if is_url(folder) and not os.path.isabs(path):
+        scheme, _, rest = folder.partition("://")
+        return f"{scheme}://{posixpath.normpath(posixpath.join(rest, path))}"
+    joined = os.path.join(folder, path)
+    # Out of a symbolic link, ".." leads elsewhere than it seems to.
+    return os.path.realpath(joined) if ".." in path.split("/") else os.path.normpath(joined)
 
 
 def normalise(path: PathLike, what: str = "The checkpoint directory") -> str:

@@ -2,12 +2,36 @@
 
 from __future__ import annotations
 
-from typing import Callable
+import os
+import socket
+import time
+import uuid
+from typing import Any, Callable
 
 from .. import events
 from .story import Story
 
 _KINDS = (events.START, events.RECOVERY, events.PROGRESS, events.END)
+
+
+FOLDER = ".resilient_tf.summaries"
+
+
+class EventFile:
+    """Ours, in a folder of its own: scripts count on the order of stock's events, and on finding one file."""
+
+    def __init__(self, logdir: str) -> None:
+        from ..runtime.compat import tf
+
+        folder = os.path.join(logdir, FOLDER)
+        name = f"events.out.tfevents.{time.time():.0f}.{socket.gethostname()}.{uuid.uuid4().hex[:8]}"
+        os.makedirs(folder, exist_ok=True)
+        self._event, self._records = tf.Event, tf.io.TFRecordWriter(os.path.join(folder, name))
+        self.add(file_version="brain.Event:2")
+
+    def add(self, **fields: Any) -> None:
+        self._records.write(self._event(wall_time=time.time(), **fields).SerializeToString())
+        self._records.flush()
 
 
 class ScalarSink:

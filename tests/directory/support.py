@@ -6,8 +6,9 @@ import tempfile
 import numpy as np
 
 from resilient_tf.checkpoint.bundle import BundleWriter
-from resilient_tf.checkpoint.directory import Retention, RunDirectory, Stamp
+from resilient_tf.checkpoint.directory import Commit, RunDirectory, Stamp
 from resilient_tf.checkpoint.lookup import literal_prefix
+from resilient_tf.checkpoint.stored.retention import SaverRetention
 from resilient_tf.options import Options
 from resilient_tf.policy import RetryPolicy
 from resilient_tf.runtime.compat import tf
@@ -24,6 +25,7 @@ def options(give_up_after_secs=10.0, **fields):
 def chief(path, latest_filename=None, **fields):
     directory = RunDirectory(path, options(**fields), latest_filename)
     directory.open_for_writing()
+    directory.retentions = {}
     chief.opened.append(directory)
     return directory
 
@@ -37,14 +39,30 @@ def write_bundle(prefix, value):
     writer.finish()
 
 
+def retention(directory, base="model.ckpt", keep=5, hours=10000.0):
+    """That of the directory's Saver for `base`. The one for model.ckpt resumes, as a session's own does."""
+    if base not in directory.retentions:
+        definition = tf.train.SaverDef(
+            save_tensor_name="save", restore_op_name="restore", keep_checkpoint_every_n_hours=hours
+        )
+        with tf.Graph().as_default():
+            saver = tf.train.Saver(saver_def=definition)
+        directory.retentions[base] = saver, SaverRetention(saver, directory.script_path, directory.holds)
+        if base == "model.ckpt":
+            directory.retentions[base][1].inherit(directory.listed())
+    saver, found = directory.retentions[base]
+    saver.saver_def.max_to_keep = keep or 0
+    return found
+
+
 def save(directory, *steps, value=None, keep=5, hours=10000.0, base="model.ckpt", run="run", **details):
     """Commits each step, holding `value` or else the step. Returns the last prefix."""
     for step in steps:
         with tempfile.TemporaryDirectory() as folder:
             source = os.path.join(folder, "source")
             write_bundle(source, step if value is None else value)
-            stamp = Stamp(run, run, step)
-            prefix = directory.commit(source, f"{base}-{step}", stamp, Retention(keep, hours), **details)
+            stamp, kept = Stamp(run, run, step), retention(directory, base, keep, hours)
+            prefix = directory.commit(source, Commit(f"{base}-{step}", stamp, kept, **details))
     return prefix
 
 

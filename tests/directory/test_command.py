@@ -7,7 +7,7 @@ import pytest
 
 from resilient_tf import cli
 
-from .support import DATA, chief, flip_a_bit, names, resumed, save, steps, stock_run
+from .support import DATA, chief, flip_a_bit, names, resumed, save, steps, stock_run, value_at
 
 
 @pytest.fixture
@@ -64,7 +64,8 @@ def test_rollback_asks_and_deletes_nothing(command, folder, monkeypatch, stock):
 
     save(directory, 2, value=20, keep=1)
     (aside,) = names(folder, "set-aside")
-    assert (resumed(folder), steps(folder), resumed(folder / "set-aside" / aside)) == (20, [2, 3], 2)
+    assert (resumed(folder), steps(folder)) == (20, [2, 3])
+    assert value_at(folder / "set-aside" / aside / "model.ckpt-2") == 2
 
 
 def test_rollback_refuses_a_damaged_checkpoint(command, folder):

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from resilient_tf.checkpoint.directory import Record, Retention, RunDirectory, Stamp, SupersededError
+from resilient_tf.checkpoint.directory import Commit, Record, RunDirectory, Stamp, SupersededError
 from resilient_tf.checkpoint.stored import gfile_store
 from resilient_tf.errors import CheckpointDirUnreachableError
 from resilient_tf.runtime.compat import tf
@@ -13,7 +13,19 @@ from resilient_tf.storage import local
 from resilient_tf.storage.stores import open_store
 from tests.stores import BareFileSystem
 
-from .support import DATA, chief, names, options, resumed, save, steps, stock_run, value_at, write_bundle
+from .support import (
+    DATA,
+    chief,
+    names,
+    options,
+    resumed,
+    retention,
+    save,
+    steps,
+    stock_run,
+    value_at,
+    write_bundle,
+)
 
 
 def test_a_run_on_any_store(any_url, tmp_path):
@@ -60,7 +72,10 @@ def test_retention_goes_by_the_list_across_restarts(folder):
     for start in (10, 20, 30):
         save(chief(folder), start, start + 1, keep=2, meta_graph=b"graph", meta_suffix="graph")
     assert steps(folder) == [0, 30, 31]
+    # As in stock, pruning takes only the graphs that have the present suffix.
     assert [name for name in names(folder) if name.endswith((".meta", ".graph"))] == [
+        "model.ckpt-1.meta",
+        "model.ckpt-2.meta",
         "model.ckpt-30.graph",
         "model.ckpt-31.graph",
     ]
@@ -107,8 +122,8 @@ def test_a_copy_never_touches_its_original(tmp_path, write):
     shutil.copytree(original, copy)
     directory = chief(copy)
     assert next(directory.checkpoints()).prefix == str(copy / "model.ckpt-2")
-    save(directory, 3, keep=1)
-    assert (steps(original), steps(copy), resumed(copy)) == ([1, 2], [3], 3)
+    save(directory, 3, 4, keep=2)
+    assert (steps(original), steps(copy), resumed(copy)) == ([1, 2], [3, 4], 4)
 
 
 def test_a_full_disk_keeps_the_last_good_one_and_no_part_of_the_new(folder, monkeypatch):
@@ -213,9 +228,7 @@ def test_commit_in_place_takes_what_a_saver_writes(folder, graph, sharded):
         for step in (1, 2, 2):
             prefix = directory.commit_in_place(
                 lambda prefix: saver.save(session, prefix, write_meta_graph=False, write_state=False),
-                f"model.ckpt-{step}",
-                Stamp("run", None, step),
-                Retention(1),
+                Commit(f"model.ckpt-{step}", Stamp("run", None, step), retention(directory, keep=1)),
             )
     assert prefix == str(folder / "model.ckpt-2") and resumed(folder) == 7
     assert [name for name in names(folder) if not name.endswith((".owner", ".journal"))] == [
@@ -226,8 +239,9 @@ def test_commit_in_place_takes_what_a_saver_writes(folder, graph, sharded):
 
 
 def test_commit_in_place_notices_that_the_ps_wrote_elsewhere(folder):
+    directory = chief(folder)
     with pytest.raises(CheckpointDirUnreachableError, match="chief sees nothing"):
-        chief(folder).commit_in_place(lambda prefix: None, "model.ckpt-1", Stamp("run", None, 1), Retention())
+        directory.commit_in_place(lambda prefix: None, Commit("model.ckpt-1", None, retention(directory)))
 
 
 @pytest.mark.skipif(

@@ -114,7 +114,7 @@ def test_a_chief_that_dies_anywhere_leaves_a_usable_working_copy(machine, bare_u
         with killed_at(change) as fired:
             save(directory, 2, keep=1)
         best = next(chief(typed, root=root).checkpoints())
-        assert best.prefix == str(typed / best.name) and steps(typed) == [best.step]
+        assert best.prefix == str(typed / best.name) and set(steps(typed)) <= set(steps(f"{root}/train"))
         assert value_at(best.prefix) == resumed(f"{root}/train")
         if not fired:
             break

@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 from resilient_tf.checkpoint.directory import Record, RunDirectory, Stamp
+from resilient_tf.checkpoint.stored.place import Place
 from resilient_tf.errors import CheckpointCorruptError, CheckpointDirUnreachableError
 from resilient_tf.runtime.compat import tf
 from resilient_tf.storage.stores import open_store
@@ -31,7 +32,8 @@ EDITS = {
     "blank lines": lambda text: ("\n" + text.replace("\n", " \n\n")).encode(),
     "no final newline": lambda text: text.rstrip().encode(),
     "first line": lambda text: text.splitlines()[0].encode(),
-    "mangled comment": lambda text: text[:-20].encode(),
+    "UTF-32": lambda text: text.encode("utf-32"),
+    "a comment": lambda text: f"# Gewählt von Hand\n{text}".encode(),
     "another machine": lambda text: (
         text.replace('path: "', 'path: "/x/').replace('s: "m', 's: "C:\\\\m').encode()
     ),
@@ -40,6 +42,10 @@ EDITS = {
 
 def record(path):
     return RunDirectory(path, options()).record()
+
+
+def state_of(path):
+    return Place(path, options()).catalog_for_reader().state
 
 
 @pytest.fixture(params=["plain", "url"])
@@ -147,20 +153,50 @@ def test_stocks_single_file_format(folder):
     assert resumed(folder) == 1
 
 
-def test_format_version_1_still_opens(folder):
-    shutil.copytree(FIXTURES / "format-1", folder)
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_format_version_opens_whole(folder, version):
+    shutil.copytree(FIXTURES / f"format-{version}", folder)
+    assert value_at(tf.train.latest_checkpoint(str(folder))) == 30
     assert record(folder) == Record(Stamp("run", "run", 30), "model.ckpt-30", False, True)
+    times = state_of(folder).times
+    assert times == {
+        "model.ckpt-10": 1798177129.972,
+        "model.ckpt-20": 1798177129.984,
+        "model.ckpt-30": 1798177129.993,
+    }
     directory = chief(folder)
     assert [value_at(each.prefix) for each in directory.checkpoints()] == [30, 20, 10]
     assert f"model.ckpt-40{DATA}" not in names(folder), "the journal names this debris"
-    save(directory, 50, keep=1, finite=False)
-    assert steps(folder) == [20, 50], "the file says that 30 is not finite"
+
+    save(directory, 50, keep=4, finite=False)
+    state = state_of(folder)
+    assert (state.stamp.run_name, state.preserved_at) == ("run", 1798177129.972)
+    assert times.items() < state.times.items() and state.non_finite == {"model.ckpt-30", "model.ckpt-50"}
+    assert "#" not in (folder / "checkpoint").read_text()
+    save(directory, 60, 70, 80, keep=4, finite=False)
+    assert steps(folder) == [20, 50, 60, 70, 80], "30 was not finite"
+
+
+@pytest.mark.parametrize("lost", ["comment", "the end of the comment", "journal"])
+def test_format_1_has_its_facts_in_two_places(folder, lost):
+    shutil.copytree(FIXTURES / "format-1", folder)
+    text = (folder / "checkpoint").read_text()
+    if lost == "journal":
+        (folder / ".resilient_tf.checkpoint.journal").unlink()
+    else:
+        (folder / "checkpoint").write_text(text.partition("#")[0] if lost == "comment" else text[:-20])
+    assert record(folder) == Record(Stamp("run", "run", 30), "model.ckpt-30", False, True)
 
 
 def test_a_later_format_is_refused(folder):
     save(chief(folder), 1)
-    (folder / "checkpoint").write_text(
-        (folder / "checkpoint").read_text().replace('"format": 1', '"format": 2')
-    )
+    journal = folder / ".resilient_tf.checkpoint.journal"
+    journal.write_text(journal.read_text().replace('"format": 2', '"format": 3'))
     with pytest.raises(CheckpointDirUnreachableError, match="Upgrade"):
         chief(folder)
+
+
+def test_a_file_in_an_unknown_encoding_is_named_as_such(folder, caplog):
+    save(chief(folder), 9, 10, base="modèle")
+    (folder / "checkpoint").write_bytes('model_checkpoint_path: "modèle-10"'.encode("cp1252"))
+    assert resumed(folder) == 10 and "can't decode byte 0xe8" in caplog.text

@@ -13,6 +13,7 @@ from resilient_tf.checkpoint.lookup import (
 from resilient_tf.checkpoint.stored.scratch import Scratch
 from resilient_tf.errors import CheckpointCorruptError
 from resilient_tf.runtime.compat import tf
+from resilient_tf.storage.stores import open_store
 from tests.stores import BareFileSystem
 
 from .support import DATA, chief, flip_a_bit, options, save, stock_run, value_at, write_bundle
@@ -125,7 +126,8 @@ def test_local_prefix(machine, bare_url):
     assert value_at(local_prefix(typed / "model.ckpt-2", settings)) == 2
     assert value_at(local_prefix(f"{bare_url}/train/model.ckpt-2", options())) == 2
     assert local_prefix(typed / "model.ckpt-9", settings) is None
-    flip_a_bit(f"{bare_url}/train", "model.ckpt-1" + DATA)
+    open_store(f"{bare_url}/train").write("model.ckpt-1.index", b"cut short")
+    typed = machine("b")
     with pytest.raises(CheckpointCorruptError, match=r"model\.ckpt-1"):
         local_prefix(typed / "model.ckpt-1", settings)
 

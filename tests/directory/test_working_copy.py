@@ -19,11 +19,11 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
-def test_the_newest_checkpoint_is_at_the_scripts_own_path(machine, any_url):
+def test_the_checkpoints_are_at_the_scripts_own_path(machine, any_url):
     typed = machine("a")
     prefix = save(chief(typed, root=any_url), 1, 2, meta_graph=b"graph")
     assert prefix == tf.train.latest_checkpoint(str(typed)) == str(typed / "model.ckpt-2")
-    assert (steps(typed), steps(f"{any_url}/train")) == ([2], [1, 2])
+    assert (steps(typed), steps(f"{any_url}/train")) == ([1, 2], [1, 2])
     assert (typed / "model.ckpt-2.meta").read_bytes() == b"graph"
 
 
@@ -34,7 +34,7 @@ def test_a_new_pod_and_then_a_stale_one_resume_from_the_record(machine, bare_url
     save(second, 2, run="after a rollback")
     typed = machine("a")
     assert next(chief(typed, root=bare_url).checkpoints()).prefix == str(typed / "model.ckpt-2")
-    assert steps(typed) == [2]
+    assert steps(typed) == [1, 2]
 
 
 def test_tensorflows_own_readers_find_the_run_before_any_session(machine, bare_url):
@@ -118,7 +118,7 @@ def test_the_other_files_reach_the_record(any_url):
 
 
 def test_mirroring_goes_on_behind_and_through_an_outage(bare_url, monkeypatch, caplog):
-    monkeypatch.setattr(mirror, "INTERVAL_SECS", 0.01)
+    monkeypatch.setattr(mirror, "INTERVAL_SECS", dict.fromkeys(mirror.INTERVAL_SECS, 0.01))
     directory, arriving, failures = chief(bare_url), threading.Event(), [ConnectionResetError()] * 7
 
     def outage(operation, path):

@@ -226,12 +226,14 @@ def test_a_checkpoint_that_does_not_fit_raises_what_stock_does(graph, master, ru
 
 def test_a_session_that_only_restores_writes_nothing(graph, master, run_dir):
     train("", run_dir, 2)
-    before = {path.name: path.read_bytes() for path in pathlib.Path(run_dir).iterdir()}
+    before = {path.name: path.read_bytes() for path in pathlib.Path(run_dir).rglob("*") if path.is_file()}
     step = tf.train.get_or_create_global_step()
     silent = {"save_checkpoint_secs": None, "save_summaries_steps": None, "log_step_count_steps": None}
     with rtf.ResilientMonitoredSession(master, checkpoint_dir=run_dir, **silent) as sess:
         assert sess.run(step) == 2
-    assert {path.name: path.read_bytes() for path in pathlib.Path(run_dir).iterdir()} == before
+    assert {
+        path.name: path.read_bytes() for path in pathlib.Path(run_dir).rglob("*") if path.is_file()
+    } == before
 
 
 def test_init_from_checkpoint_warm_starts_a_variable_and_its_average(graph, master, run_dir):

@@ -19,7 +19,7 @@ LAYERS = [
     {"runtime"},
     {"checkpoint", "cluster", "telemetry"},
     {"recovery"},
-    {"monitored", "supervisor", "slim", "hooks", "debug"},
+    {"monitored", "supervisor", "slim", "hooks", "readers", "debug"},
     {"patching"},
     {"cli", "testing"},
 ]

@@ -10,6 +10,7 @@ from typing import Any
 from ...errors import CheckpointDirUnreachableError
 from ...storage.base import Store
 from ...storage.redaction import redact
+from ...storage.resolver import origin
 from .notes import OWNER
 
 # Claims of this process whose sessions have ended. An older session here may take over from them again.
@@ -21,11 +22,11 @@ class SupersededError(CheckpointDirUnreachableError):
 
 
 class Claim:
-    """`origin` is the local path that was resolved to this directory, if there was one."""
+    """`typed` is the local path that was resolved to this directory, if there was one."""
 
-    def __init__(self, state_file: str, origin: str | None) -> None:
+    def __init__(self, state_file: str, typed: str | None) -> None:
         self._state_file = state_file
-        self._origin = origin
+        self._typed, self._origin = typed, typed and origin(typed)
         self._token = uuid.uuid4().hex
         self.directory_id = uuid.uuid4().hex
         """Lasts through every run in the directory, until the directory is wiped."""
@@ -42,7 +43,7 @@ class Claim:
                 "second has used it. Choose another directory name or another root. If both mean the same "
                 "run, give the URL itself as the directory."
             )
-        self._origin = self._origin or last.get("origin")
+        self._typed, self._origin = self._typed or last.get("typed"), self._origin or last.get("origin")
         self.directory_id = last.get("directory_id", self.directory_id)
         return "directory_id" in last
 
@@ -55,6 +56,7 @@ class Claim:
             host=socket.gethostname(),
             pid=os.getpid(),
             origin=self._origin,
+            typed=self._typed,
             directory_id=self.directory_id,
         )
 

@@ -10,7 +10,7 @@ import re
 import shutil
 import threading
 import uuid
-from typing import Callable, Iterator
+from typing import Callable, Collection, Iterator
 
 from ...errors import CheckpointCorruptError
 from ...log import logger
@@ -19,6 +19,7 @@ from ...storage.redaction import redact
 from ...storage.resolver import is_url
 from ..bundle import BundleError, MissingFileError, open_checkpoint
 from .catalog import Catalog
+from .folder import Folder
 from .names import INDEX, step_of
 from .scratch import Scratch
 
@@ -52,25 +53,33 @@ def good_checkpoints(
     scratch: Scratch,
     *,
     remember: bool,
+    keys: Collection[str] | None = None,
     readable_elsewhere: Callable[[str], bool] | None = None,
     on_damage: Callable[[str], None] = lambda name: None,
 ) -> Iterator[Checkpoint]:
-    """Yields the checkpoints that verify, best first, and raises if there are some but none does."""
+    """Yields the checkpoints that verify, best first, and raises if there are some but none does.
+
+    With `keys`, only those tensors are checked, and nothing is remembered.
+    """
     where = redact(catalog.store.url)
     faults: dict[str, str] = {}
     good: set[str] = set()
     waiting = list(catalog.candidates)
-    if catalog.state is None and (waiting or catalog.is_junk):
-        trouble = "unreadable" if catalog.is_junk else "missing"
+    if catalog.state is None and (waiting or catalog.junk):
+        trouble = f"unreadable ({catalog.junk})" if catalog.junk else "missing"
         _warn(
             remember, f"The file {catalog.state_file!r} in {where} is {trouble}. Going by file names instead."
         )
+    if catalog.is_outdated:
+        _warn(remember, f"An abandoned write has replaced {catalog.state_file!r} in {where}. Ignoring it.")
     while waiting:
         name = waiting.pop(0)
-        verdict = (examine_once if remember else examine)(catalog, name, scratch)
+        verdict = (
+            examine_once(catalog, name, scratch) if remember else examine(catalog, name, scratch, keys=keys)
+        )
         on_ps_only = (
             verdict.is_missing
-            and not is_url(catalog.store.url)
+            and not is_url(verdict.prefix)
             and readable_elsewhere is not None
             and readable_elsewhere(verdict.prefix)
         )
@@ -98,11 +107,16 @@ def good_checkpoints(
 
 
 def examine(
-    catalog: Catalog, name: str, scratch: Scratch, progress: Callable[[int, int], None] | None = None
+    catalog: Catalog,
+    name: str,
+    scratch: Scratch,
+    progress: Callable[[int, int], None] | None = None,
+    keys: Collection[str] | None = None,
 ) -> Verdict:
-    """Reads the checkpoint through, after downloading it if it is remote."""
-    prefix = catalog.store.locate(name)
-    missing = catalog.missing_files(name)
+    """Reads the checkpoint through, or its `keys`, after downloading it if it is remote."""
+    holder, name = catalog.holder(name)
+    prefix = holder.store.locate(name)
+    missing = holder.missing_files(name, in_part=keys is not None)
     if missing is not None:
         return Verdict(prefix, missing, is_missing=True)
     folder = None
@@ -110,7 +124,7 @@ def examine(
     def verify() -> Verdict:
         try:
             with contextlib.closing(open_checkpoint(prefix)) as reader:
-                reader.verify(progress)
+                reader.verify(progress, keys)
         except BundleError as error:
             fault = str(error).replace(os.path.dirname(prefix) + os.sep, "")
             return Verdict(prefix, fault, isinstance(error, MissingFileError))
@@ -118,10 +132,10 @@ def examine(
 
     try:
         if is_url(prefix):
-            folder = _download(catalog, name, scratch)
+            folder = _download(holder, name, scratch)
             prefix = os.path.join(folder, name)
         # A disk that fails to answer says nothing against the checkpoint.
-        verdict = catalog.store.attempt("read", name, verify)
+        verdict = holder.store.attempt("read", name, verify)
     except FileNotFoundError:
         verdict = Verdict(prefix, "one of its files has gone.", is_missing=True)
     if folder is not None and verdict.fault is None:
@@ -154,29 +168,34 @@ def _link(target: str, alias: str) -> None:
         os.symlink(target, alias)
 
 
-def examine_once(catalog: Catalog, name: str, scratch: Scratch) -> Verdict:
-    """`examine`, once for as long as the checkpoint's files stay the same."""
+def examine_once(catalog: Catalog, name: str, scratch: Scratch, verifies: bool = True) -> Verdict:
+    """`examine`, once for as long as the checkpoint's files stay the same.
+
+    Unless it `verifies`, it only sees that the checkpoint opens, for a caller that checks what it reads.
+    """
     key = _identity(catalog, name)
-    verdict = _verdicts.get(key)
-    if verdict is None or not (verdict.fault or _is_still_there(verdict.prefix)):
-        verdict = examine(catalog, name, scratch)
-        _note(key, verdict)
+    for known in (_verdicts.get((key, True)), _verdicts.get((key, verifies))):
+        if known and (_is_still_there(known.prefix) if known.fault is None else verifies):
+            return known
+    verdict = examine(catalog, name, scratch, keys=None if verifies else ())
+    _note((key, verifies), verdict)
     return verdict
 
 
 def vouch_for(catalog: Catalog, name: str, prefix: str) -> None:
     """Spares this process the download of what it has just uploaded, if the store would show a change."""
     if all(entry.modified is not None for entry in catalog.files(name)):
-        _note(_identity(catalog, name), Verdict(prefix))
+        _note((_identity(catalog, name), True), Verdict(prefix))
 
 
 def _identity(catalog: Catalog, name: str) -> object:
-    files = tuple(catalog.files(name))
     version: object = catalog.state.times.get(name) if catalog.state else None
-    if version is None and catalog.has_index(name) and files[-1].modified is None:
+    holder, name = catalog.holder(name)
+    files = tuple(holder.files(name))
+    if version is None and holder.has_index(name) and files[-1].modified is None:
         with contextlib.suppress(FileNotFoundError):
-            version = hash(catalog.store.read(name + INDEX))
-    return catalog.store.url, name, files, version
+            version = hash(holder.store.read(name + INDEX))
+    return holder.store.url, name, files, version
 
 
 def _is_still_there(prefix: str) -> bool:
@@ -196,12 +215,12 @@ def _note(key: object, verdict: Verdict) -> None:
             _verdicts.popitem(last=False)
 
 
-def _download(catalog: Catalog, name: str, scratch: Scratch) -> str:
+def _download(holder: Folder, name: str, scratch: Scratch) -> str:
     scratch.prepare()
     folder = scratch.path("download", uuid.uuid4())
     try:
-        for entry in catalog.files(name):
-            catalog.store.download(entry.name, os.path.join(folder, entry.name))
+        for entry in holder.files(name):
+            holder.store.download(entry.name, os.path.join(folder, entry.name))
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise

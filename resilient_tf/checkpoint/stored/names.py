@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import posixpath
 import re
+import time
+import uuid
 
 DEFAULT_STATE_FILE = "checkpoint"
 INDEX = ".index"
+META = ".meta"
 PRIVATE_PREFIX = ".resilient_tf."
 SET_ASIDE = "set-aside"
 
@@ -42,9 +46,18 @@ def without_spare(name: str) -> str:
     return base[: -len(_SPARE)] + step if base.endswith(_SPARE) else name
 
 
-def series_of(name: str) -> str:
-    """Equal for names that differ only in their numbers, as those from one Saver do."""
-    return re.sub(r"[0-9]+", "#", without_spare(name))
+def prefix_of(name: str) -> str:
+    """The name without its step, as the script gave it to `Saver.save`."""
+    return _split_step(without_spare(name))[0]
+
+
+def is_elsewhere(name: str) -> bool:
+    return "/" in name
+
+
+def new_set_aside_folder() -> str:
+    when = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
+    return posixpath.join(SET_ASIDE, f"{when}-{uuid.uuid4().hex[:6]}")
 
 
 def bundle_of(filename: str) -> str | None:
@@ -61,6 +74,6 @@ def shard_count(filename: str) -> int:
 
 def owner_of(filename: str) -> str:
     """The checkpoint that the file would belong to. One in the V1 format is named by a file or a pattern."""
-    if filename.endswith(".meta"):
-        return filename[: -len(".meta")]
+    if filename.endswith(META):
+        return filename[: -len(META)]
     return bundle_of(filename) or _V1_SHARD.sub("-?????", filename)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import posixpath
 from typing import Any, Iterable, Mapping
 
 from ...errors import CheckpointDirUnreachableError
@@ -10,7 +11,7 @@ from ...storage.base import Entry, Store
 from ...storage.redaction import redact
 from .names import PRIVATE_PREFIX
 
-FORMAT = 1
+FORMAT = 2
 
 
 def check_format(fields: Mapping[str, Any], where: str) -> None:
@@ -28,7 +29,8 @@ class Note:
         self._suffix = "." + kind
 
     def filename(self, state_file: str) -> str:
-        return PRIVATE_PREFIX + state_file + self._suffix
+        folder, name = posixpath.split(state_file)
+        return posixpath.join(folder, PRIVATE_PREFIX + name + self._suffix)
 
     def state_files(self, entries: Iterable[Entry]) -> list[str]:
         """The `checkpoint` files that have this note."""
@@ -48,7 +50,7 @@ class Note:
         return dict(fields)
 
     def write(self, store: Store, state_file: str, **fields: Any) -> None:
-        store.write(self.filename(state_file), json.dumps({"format": FORMAT, **fields}).encode() + b"\n")
+        store.write(self.filename(state_file), json.dumps({**fields, "format": FORMAT}).encode() + b"\n")
 
     def remove(self, store: Store, state_file: str) -> None:
         store.remove(self.filename(state_file))
@@ -58,3 +60,4 @@ OWNER = Note("owner")
 JOURNAL = Note("journal")
 FINISHED = Note("finished")
 COPY = Note("copy")
+LEDGER = Note("ledger")

@@ -12,6 +12,7 @@ from ...storage.patient import PatientStore
 from ...storage.resolver import PathLike, as_local_path, is_url, normalise, origin, resolve
 from .catalog import Catalog
 from .gfile_store import store_for
+from .mirror import Mirror, mirror_of
 from .names import DEFAULT_STATE_FILE, check_plain
 from .scratch import scratch_in
 from .working_copy import WorkingCopy
@@ -45,7 +46,12 @@ class Place:
     def working_copy(self) -> WorkingCopy:
         if self.is_private:
             self.scratch.prepare()
-        return WorkingCopy(self.local_store(), self.state_file, self.url)
+        return WorkingCopy(self.local_store(), self.state_file, self.url, self.is_private)
+
+    def mirror(self) -> Mirror:
+        if self.is_private:
+            self.scratch.prepare()
+        return mirror_of(self.local_path, self.record, self.scratch)
 
     def catalog_for_reader(self, cancelled: threading.Event | None = None) -> Catalog:
         """The record if it holds checkpoints, else the path as typed, which may hold pretrained weights."""

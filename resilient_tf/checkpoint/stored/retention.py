@@ -1,49 +1,155 @@
-"""Which checkpoints stay after a commit. Pure."""
+"""Which checkpoints stay after a commit. Each Saver prunes by its own list, as in stock."""
 
 from __future__ import annotations
 
 import dataclasses
-from typing import Container
+import os
+import threading
+import weakref
+from typing import Any, Callable, Collection, Iterable, NamedTuple
 
-from .names import series_of, without_spare
-from .state import Stamp, State
+from ...runtime import compat
+from .names import prefix_of
+from .state import State
 
 
-@dataclasses.dataclass(frozen=True)
+class Decision(NamedTuple):
+    listed: list[str]
+    expired: list[str]
+    preserved_at: float | None
+
+
 class Retention:
-    """A Saver's `max_to_keep` and `keep_checkpoint_every_n_hours`."""
+    """For a checkpoint that no Saver asked for. It joins the list, and pushes out nothing of theirs."""
 
-    max_to_keep: int | None = 5
-    keep_every_hours: float = 10000.0
+    is_extra = True
+
+    def decide(self, before: State, name: str, now: float) -> Decision:
+        listed = [each for each in before.history if each != name]
+        return Decision([*listed, name], [], before.preserved_at)
+
+    def settle(self, before: State, name: str, now: float, decision: Decision) -> None:
+        """The commit has happened."""
 
 
-def after_commit(
-    before: State,
-    name: str,
-    stamp: Stamp,
-    retention: Retention,
-    *,
-    finite: bool,
-    now: float,
-    damaged: Container[str] = (),
+@dataclasses.dataclass
+class _Memory:
+    """What a Saver's own list does not tell."""
+
+    inherited: set[str] = dataclasses.field(default_factory=set)
+    prefixes: set[str] = dataclasses.field(default_factory=set)
+    overdue: dict[str, float] = dataclasses.field(default_factory=dict)
+    """When each path left the list. It is deleted by the Saver's next commit to that path's directory."""
+
+
+_lock = threading.Lock()
+_memories: weakref.WeakKeyDictionary[Any, _Memory] = weakref.WeakKeyDictionary()
+
+
+class SaverRetention(Retention):
+    """One Saver's saves into `folder`, as the script spells it. `holds` knows the other spellings."""
+
+    is_extra = False
+
+    def __init__(self, saver: Any, folder: str, holds: Callable[[str], bool]) -> None:
+        self._saver, self._folder, self._holds = saver, folder, holds
+        self._memory = _memories.setdefault(saver, _Memory())
+
+    def inherit(self, checkpoints: Iterable[tuple[str, float]]) -> None:
+        """Gives the Saver the names and times of the run that it resumes."""
+        entries = [(os.path.join(self._folder, name), when) for name, when in checkpoints]
+        with _lock:
+            self._saver.set_last_checkpoints_with_time(entries)
+            self._memory.inherited = {path for path, _ in entries}
+
+    def decide(self, before: State, name: str, now: float) -> Decision:
+        with _lock:
+            entries, dropped = self._after_saving(name, now)
+            overdue, preserved_at = dict(self._memory.overdue), before.preserved_at
+            if dropped and self._is_preserved(dropped, before):
+                preserved_at = min(dropped[1], now)
+            elif dropped and self._may_delete(dropped[0], name):
+                overdue[dropped[0]] = now
+        listed = [each for each in (self._name_of(path) for path, _ in entries) if each and each != name]
+        expired = [
+            each
+            for each, since in ((self._name_of(path), since) for path, since in overdue.items())
+            if each and each not in (*listed, name) and before.times.get(each, 0.0) <= since
+        ]
+        return Decision([*listed, name], expired, now if preserved_at is None else preserved_at)
+
+    def settle(self, before: State, name: str, now: float, decision: Decision) -> None:
+        # A commit to another directory may have moved the list on since `decide`.
+        with _lock:
+            memory, (entries, dropped) = self._memory, self._after_saving(name, now)
+            if dropped and self._is_preserved(dropped, before):
+                compat.note_preserved(self._saver, dropped[1])
+            elif dropped and self._may_delete(dropped[0], name):
+                memory.overdue[dropped[0]] = now
+            for path in [path for path in memory.overdue if self._name_of(path) in (*decision.expired, name)]:
+                del memory.overdue[path]
+            memory.prefixes.add(prefix_of(name))
+            self._saver.set_last_checkpoints_with_time(entries)
+
+    def _after_saving(
+        self, name: str, now: float
+    ) -> tuple[list[tuple[str, float]], tuple[str, float] | None]:
+        """The Saver's list, and what falls off it. That is one at most, even if it inherited too many."""
+        entries, limit = compat.last_checkpoints_with_time(self._saver), self._saver.saver_def.max_to_keep
+        if not limit:
+            return entries, None
+        entries = [each for each in entries if self._name_of(each[0]) != name]
+        entries.append((os.path.join(self._folder, name), now))
+        return (entries[1:], entries[0]) if len(entries) > limit else (entries, None)
+
+    def _is_preserved(self, entry: tuple[str, float], before: State) -> bool:
+        """Stock's period begins anew with each process, so a job that restarts often would keep none."""
+        due = compat.next_preserved_after(self._saver)
+        if before.preserved_at is not None:
+            due = min(due, before.preserved_at + self._saver.saver_def.keep_checkpoint_every_n_hours * 3600)
+        return entry[1] > due
+
+    def _may_delete(self, path: str, saving: str) -> bool:
+        """A resumed `checkpoint` file may have listed another Saver's."""
+        own = {*self._memory.prefixes, prefix_of(saving)}
+        return path not in self._memory.inherited or prefix_of(os.path.basename(path)) in own
+
+    def _name_of(self, path: str) -> str | None:
+        folder, name = os.path.split(path)
+        return name if folder == self._folder or self._holds(folder) else None
+
+
+class ListedRetention(Retention):
+    """For a Saver that has saved, listed and pruned by itself."""
+
+    is_extra = False
+
+    def __init__(self, listed: Iterable[str], deleted: Iterable[str]) -> None:
+        self._listed, self._deleted = list(listed), list(deleted)
+
+    def decide(self, before: State, name: str, now: float) -> Decision:
+        listed = [each for each in self._listed if each != name]
+        return Decision([*listed, name], self._deleted, before.preserved_at)
+
+
+def with_exceptions(
+    after: State, decision: Decision, protected: Collection[str], replaces_extra: Callable[[str], bool]
 ) -> tuple[State, list[str]]:
-    """The new state, and the checkpoints to delete. One that is in neither stays, unlisted, for good."""
-    sound = [each for each in before.history if each not in damaged and each != name]
-    doomed = [each for each in sound if without_spare(each) == name]
-    names = [each for each in sound if each not in doomed] + [name]
-    times = {**before.times, name: round(now, 3)}
-    non_finite = before.non_finite - {name} if finite else before.non_finite | {name}
-    preserved_at = times[name] if before.preserved_at is None else before.preserved_at
+    """Lists and prunes as decided, but for `protected` and the last finite checkpoint.
 
-    # Savers that share a `checkpoint` file each count their own checkpoints.
-    series = [each for each in names if series_of(each) == series_of(name)]
-    last_finite = [each for each in series if each not in non_finite][-1:]
-    for old in series[: -(retention.max_to_keep or 1)]:
-        if old in last_finite:
-            continue
-        names.remove(old)
-        if times.get(old, 0.0) > preserved_at + retention.keep_every_hours * 3600:
-            preserved_at = times[old]
-        elif retention.max_to_keep:
-            doomed.append(old)
-    return State(name, tuple(names), stamp, name, times, non_finite, preserved_at), doomed
+    Returns:
+        The new state, and the checkpoints to delete.
+    """
+    name, extra = after.newest, set(after.extra)
+    doomed = [each for each in decision.expired if each not in protected]
+    replaced = set() if name in after.non_finite else set(filter(replaces_extra, extra - {name}))
+    doomed += sorted(replaced.difference(protected))
+    listed = tuple(each for each in decision.listed if each not in replaced)
+    if after.non_finite.issuperset(listed):
+        for spared in [each for each in doomed if each not in after.non_finite][-1:]:
+            doomed.remove(spared)
+            extra.add(spared)
+    after = dataclasses.replace(
+        after, listed=listed, extra=frozenset(extra - replaced), preserved_at=decision.preserved_at
+    )
+    return after, doomed

@@ -1,21 +1,20 @@
-"""The `checkpoint` file: TensorFlow's fields, then one comment line of ours."""
+"""The `checkpoint` file, and what we know besides about the checkpoints that it lists."""
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import dataclasses
 import json
-import re
 from typing import Any, Mapping
 
 from google.protobuf import text_format
 
 from ...runtime.compat import CheckpointState
-from .notes import FORMAT, check_format
+from .notes import check_format
 
 MAX_BYTES = 16 * 2**20
 
+# Format 1 kept our facts in the file itself, after this.
 _COMMENT = "# resilient_tf "
 
 
@@ -28,18 +27,35 @@ class Stamp:
     serial: int
 
 
+def is_renamed(stamp: Stamp | None, run_name: str | None) -> bool:
+    """Whether a run of this name starts afresh in a directory with this stamp."""
+    return stamp is not None and run_name not in (None, stamp.run_name)
+
+
 @dataclasses.dataclass(frozen=True)
 class State:
+    """A name with a slash is the whole path of a checkpoint in another directory."""
+
     newest: str = ""
-    names: tuple[str, ...] = ()
-    """Every listed checkpoint, oldest first. It includes `newest`."""
+    listed: tuple[str, ...] = ()
+    """`all_model_checkpoint_paths`, oldest first. A file that was written by hand may leave `newest` out."""
     stamp: Stamp | None = None
     committed: str | None = None
     """What `newest` was when we wrote the file."""
     times: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    """When each checkpoint that is still there was committed, listed or not."""
     non_finite: frozenset[str] = frozenset()
     preserved_at: float | None = None
     """The start of the current period of `keep_checkpoint_every_n_hours`."""
+    extra: frozenset[str] = frozenset()
+    """Checkpoints that stock would not have, which go once a later one takes their place."""
+    abandoned: frozenset[str] = frozenset()
+    """Checkpoints from a future that a rollback gave up."""
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Every checkpoint that the file mentions."""
+        return self.listed if self.newest in (*self.listed, "") else (*self.listed, self.newest)
 
     @property
     def edited(self) -> bool:
@@ -47,87 +63,58 @@ class State:
 
     @property
     def history(self) -> tuple[str, ...]:
-        """The listed names up to `newest`. Any after it are from a future that an edit gave up."""
+        """The names up to `newest`. Any after it are from a future that an edit gave up."""
         return self.names[: self.names.index(self.newest) + 1] if self.names else ()
 
-    def renamed(self, old: str, new: str) -> State:
-        def swap(name: Any) -> Any:
-            return new if name == old else name
+    def with_facts_of(self, other: State) -> State:
+        return dataclasses.replace(other, newest=self.newest, listed=self.listed)
 
-        return dataclasses.replace(
-            self,
-            newest=swap(self.newest),
-            names=tuple(map(swap, self.names)),
-            committed=swap(self.committed),
-            times={swap(name): when for name, when in self.times.items()},
-            non_finite=frozenset(map(swap, self.non_finite)),
-        )
+    def naming(self, name: str, instead_of: str) -> State:
+        listed = tuple(name if each == instead_of else each for each in self.listed)
+        return State(name if self.newest == instead_of else self.newest, listed)
 
     def encode(self) -> bytes:
-        fields = CheckpointState(model_checkpoint_path=self.newest, all_model_checkpoint_paths=self.names)
-        text = text_format.MessageToString(fields)
-        if self.committed is not None:
-            comment = {
-                "format": FORMAT,
-                "stamp": dataclasses.asdict(self.stamp) if self.stamp else None,
-                "newest": self.committed,
-                "times": {name: self.times[name] for name in self.names if name in self.times},
-                "non_finite": sorted(self.non_finite.intersection(self.names)),
-                "preserved_at": self.preserved_at,
-            }
-            # Last, because scripts take the newest name from the first line.
-            text += _COMMENT + json.dumps(comment) + "\n"
-        return bytes(text.encode())
+        """Stock's lines and no others, since scripts parse them."""
+        fields = CheckpointState(model_checkpoint_path=self.newest, all_model_checkpoint_paths=self.listed)
+        return bytes(text_format.MessageToString(fields).encode())
+
+    def as_json(self) -> dict[str, Any]:
+        fields = dataclasses.asdict(self)
+        return {
+            key: sorted(value) if isinstance(value, frozenset) else value for key, value in fields.items()
+        }
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> State:
+        stamp, committed, preserved_at = fields["stamp"], fields["committed"], fields["preserved_at"]
+        return cls(
+            str(fields["newest"]),
+            tuple(fields.get("listed", ())),
+            Stamp(stamp["run_id"], stamp["run_name"], int(stamp["serial"])) if stamp else None,
+            None if committed is None else str(committed),
+            {name: float(when) for name, when in fields["times"].items()},
+            frozenset(fields["non_finite"]),
+            None if preserved_at is None else float(preserved_at),
+            frozenset(fields.get("extra", ())),
+            frozenset(fields.get("abandoned", ())),
+        )
 
 
-def decode(data: bytes, where: str) -> State | None:
-    """None if the file is junk."""
-    fields = CheckpointState()
+def decode(data: bytes, where: str) -> State:
+    """The paths come as the file spells them. Junk raises `ValueError`, which says what is wrong."""
+    lines = [line.strip() for line in data.decode(json.detect_encoding(data)).splitlines()]
     try:
-        lines = [line.strip() for line in re.split(r"[\r\n]+", _as_text(data))]
-        text_format.Merge("\n".join(lines), fields)
-    except (ValueError, text_format.ParseError):
-        return None
-    newest = _last_part(fields.model_checkpoint_path)
-    if not newest:
-        return None
-    listed = [*map(_last_part, fields.all_model_checkpoint_paths), newest]
-    state = State(newest, tuple(dict.fromkeys(filter(None, listed))))
+        fields = text_format.Merge("\n".join(lines), CheckpointState())
+    except text_format.ParseError as error:
+        raise ValueError(str(error)) from None
+    if not fields.model_checkpoint_path:
+        raise ValueError("it has no model_checkpoint_path")
+    state = State(fields.model_checkpoint_path, tuple(fields.all_model_checkpoint_paths))
     for line in lines:
         if line.startswith(_COMMENT):
             # A mangled comment costs only what it held.
             with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError):
-                return _with_comment(state, json.loads(line[len(_COMMENT) :]), where)
+                comment = json.loads(line[len(_COMMENT) :])
+                check_format(comment, where)
+                return state.with_facts_of(State.from_json({**comment, "committed": comment["newest"]}))
     return state
-
-
-def _with_comment(state: State, comment: Mapping[str, Any], where: str) -> State:
-    check_format(comment, where)
-    stamp, preserved_at = comment["stamp"], comment["preserved_at"]
-    return dataclasses.replace(
-        state,
-        stamp=Stamp(stamp["run_id"], stamp["run_name"], int(stamp["serial"])) if stamp else None,
-        committed=str(comment["newest"]),
-        times={name: float(when) for name, when in comment["times"].items()},
-        non_finite=frozenset(comment["non_finite"]),
-        preserved_at=None if preserved_at is None else float(preserved_at),
-    )
-
-
-def _as_text(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return data.decode("utf-32")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16")
-    if b"\0" in data[:2]:
-        return data.decode("utf-16-be" if data[0] == 0 else "utf-16-le")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("latin-1")
-
-
-def _last_part(path: str) -> str:
-    """Drops the directory: it may be another machine's, or that of the original of a copy."""
-    name = re.split(r"[/\\]", path)[-1]
-    return name if name not in (".", "..") and not re.search(r"[\x00-\x1f]", name) else ""
