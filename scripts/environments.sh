@@ -25,11 +25,11 @@ find_python() {
   echo "$root/.venv-python$1/bin/python"
 }
 
-# environment NAME "PYTHON VERSIONS" PIP_ARGUMENT...: updated when its arguments or pyproject.toml change.
+# environment NAME "PYTHON VERSIONS" INSTALLER ARGUMENT...: updated when this file or pyproject.toml changes.
 environment() {
-  local directory=$root/.venv-$1 versions=$2 python wanted
-  shift 2
-  wanted=$({ echo "$root $versions $*"; cat "$root/pyproject.toml"; } | cksum)
+  local directory=$root/.venv-$1 versions=$2 installer=$3 python wanted
+  shift 3
+  wanted=$({ echo "$root"; cat "$root/scripts/environments.sh" "$root/pyproject.toml"; } | cksum)
   if [[ $(cat "$directory/installed" 2>/dev/null) != "$wanted" || ! -x $directory/bin/python ]]; then
     echo "Setting up ${directory##*/}. This happens once." >&2
     if [[ ! -f $directory/installed || ! -x $directory/bin/python ]]; then
@@ -37,24 +37,38 @@ environment() {
       python=$(find_python $versions) || return
       "$python" -m venv --clear "$directory" >&2 || return
     fi
-    "$directory/bin/python" -m pip install -q --no-compile --disable-pip-version-check "$@" >&2 || return
+    "$installer" "$directory/bin/python" "$@" >&2 || return
     echo "$wanted" >"$directory/installed"
   fi
   echo "$directory/bin/python"
 }
 
+# install_packages PYTHON PIP_ARGUMENT...
+install_packages() {
+  "$1" -m pip install -q --no-compile --disable-pip-version-check "${@:2}"
+}
+
+# install_beside PYTHON REQUIREMENT...: the project, as a user adds it to the packages that they have.
+install_beside() {
+  local advised
+  install_packages "$@" || return
+  install_packages "$1" -e "$root[test,benchmarks]" || return
+  advised=$("$1" -c "from resilient_tf.installation import install_command; print(install_command('gcsfs'))") || return
+  eval "$advised -q --no-compile --disable-pip-version-check"
+}
+
 recent_pythons="3.11 3.12 3.13 3.10"
 
 tensorflow_environment() {
-  local project=(-e "$root[test,benchmarks]")
+  local addons="tensorflow-recommenders-addons==0.7.2; sys_platform == 'linux' and platform_machine == 'x86_64'"
   case $1 in
-    newest) environment newest "$recent_pythons" "${project[@]}" tensorboard ;;
-    2.15) environment 2.15 "3.11 3.10 3.9" "${project[@]}" "tensorflow==2.15.*" ;;
-    1.15) environment 1.15 "3.7" "${project[@]}" "tensorflow==1.15.5" "protobuf<3.21" ;;
+    newest) environment newest "$recent_pythons" install_beside tensorflow tensorboard ;;
+    2.15) environment 2.15 "3.11 3.10 3.9" install_beside "tensorflow==2.15.*" "$addons" ;;
+    1.15) environment 1.15 "3.7" install_beside "tensorflow==1.15.5" "protobuf<3.21" ;;
     *) echo "There is no TensorFlow '$1' to choose. The choices are newest, 2.15 and 1.15." >&2; return 2 ;;
   esac
 }
 
 emulator_environment() {
-  environment emulators "$recent_pythons" gcp-storage-emulator "moto[server]"
+  environment emulators "$recent_pythons" install_packages gcp-storage-emulator "moto[server]"
 }

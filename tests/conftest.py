@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 
@@ -34,6 +35,16 @@ def pytest_configure(config):
 def _settings_stay_in_their_test():
     yield
     _forget_settings()
+
+
+@pytest.fixture(autouse=True)
+def _look_ups_stay_in_their_test():
+    yield
+    if "resilient_tf.checkpoint.lookup" in sys.modules:
+        from resilient_tf.checkpoint import run_names, sharing
+
+        sharing.stop_sharing_all()
+        run_names._withheld.clear()
 
 
 @pytest.fixture

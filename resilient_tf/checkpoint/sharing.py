@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 
 from ..errors import CheckpointDirUnreachableError
 from ..runtime import preemption
@@ -17,6 +18,7 @@ from .stored.working_copy import files_at
 _MOST_MIRRORS = 8
 
 _readers_mirrors: dict[Mirror, None] = {}
+os.register_at_fork(after_in_child=_readers_mirrors.clear)
 
 
 def admits(place: Place, record: Catalog) -> bool:
@@ -36,17 +38,20 @@ def share_other_files(place: Place, record: Catalog) -> None:
     _readers_mirrors[mirror] = None
     mirror.join(READER, Fetching.EVERYTHING)
     mirror.sync()
-    process.at_end(mirror, lambda _: stop_sharing(mirror))
+    process.at_end(READER, lambda _: stop_sharing_all())
     if process.is_under_run:
-        preemption.register(mirror, lambda: stop_sharing(mirror), place.options.preemption_grace_secs)
+        preemption.register(READER, stop_sharing_all, place.options.preemption_grace_secs)
     for oldest in list(_readers_mirrors)[:-_MOST_MIRRORS]:
-        stop_sharing(oldest)
+        _stop_sharing(oldest)
 
 
-def stop_sharing(mirror: Mirror) -> None:
+def stop_sharing_all() -> None:
+    for mirror in list(_readers_mirrors):
+        _stop_sharing(mirror)
+
+
+def _stop_sharing(mirror: Mirror) -> None:
     _readers_mirrors.pop(mirror, None)
-    process.cancel(mirror)
-    preemption.unregister(mirror)
     mirror.leave(READER)
     mirror.last_sync(Fetching.EVERYTHING)
 

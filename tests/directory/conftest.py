@@ -1,6 +1,5 @@
 import pytest
 
-from resilient_tf.checkpoint import sharing
 from tests.stores import any_url, bare_url, gcs_url, s3_url  # noqa: F401
 
 from .support import chief
@@ -11,8 +10,6 @@ def _chiefs_are_closed():
     yield
     while chief.opened:
         chief.opened.pop().close()
-    for mirror in list(sharing._readers_mirrors):
-        sharing.stop_sharing(mirror)
 
 
 @pytest.fixture

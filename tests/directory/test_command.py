@@ -6,6 +6,7 @@ import json
 import pytest
 
 from resilient_tf import cli
+from resilient_tf.storage.stores import open_store
 
 from .support import DATA, chief, flip_a_bit, names, resumed, save, steps, stock_run, value_at
 
@@ -89,3 +90,13 @@ def test_bad_use(command, folder, words, told):
     save(chief(folder), 1)
     status, text = command(*(word.format(folder=folder) for word in words))
     assert status == 2 and told in text
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_v1_checkpoint_that_no_file_lists_is_shown_and_verified(command, folder, any_url, sharded):
+    stock_run(str(folder), 4, write_version=1, sharded=sharded)
+    for path in folder.glob("model*"):
+        open_store(any_url).upload(str(path), path.name)
+    open_store(any_url).write("notes.ckpt", b"no checkpoint, whatever its name")
+    status, report = command(any_url, "--verify", "--json")
+    assert (status, [(row["step"], row["verified"]) for row in report["checkpoints"]]) == (0, [(4, True)])

@@ -182,3 +182,19 @@ def test_any_sequence_of_saves_crashes_and_restarts(kind, saves, tmp_path, bare_
             directory = chief(url)
         assert committed <= (resumed(url) or 0) <= serial
         assert_no_debris(url)
+
+
+def test_a_checkpoint_that_no_list_names_survives_a_crash_in_its_replacement(tmp_path):
+    for change in itertools.count():
+        folder = tmp_path / str(change)
+        directory = chief(folder)
+        save(directory, 1, base="best")
+        save(directory, 2)
+        with killed_at(change) as fired:
+            save(directory, 1, base="best", value=99)
+        chief(folder)
+        assert value_at(folder / "best-1") in ({1, 99} if fired else {99})
+        assert not [name for name in names(folder) if "spare" in name]
+        if not fired:
+            break
+    assert change > 8

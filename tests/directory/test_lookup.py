@@ -1,6 +1,7 @@
 import os
 import threading
 
+import numpy as np
 import pytest
 
 from resilient_tf.checkpoint import lookup
@@ -14,6 +15,7 @@ from resilient_tf.checkpoint.stored.scratch import Scratch
 from resilient_tf.errors import CheckpointCorruptError
 from resilient_tf.runtime.compat import tf
 from resilient_tf.storage.stores import open_store
+from tests.bundle import stock
 from tests.stores import BareFileSystem
 
 from .support import DATA, chief, flip_a_bit, options, save, stock_run, value_at, write_bundle
@@ -171,3 +173,46 @@ def test_a_follow_up_run_is_waited_for_until_the_timeout(folder):
     assert len(list(checkpoints_iterator(folder, timeout=0.1, timeout_fn=answers.pop))) == 1 and not answers
     with pytest.raises(ValueError, match="timeout"):
         checkpoints_iterator(folder, timeout=float("nan"))
+
+
+@pytest.mark.parametrize(
+    "write", [lambda folder: save(closed_chief(folder), 1), lambda folder: stock_run(folder, 1)]
+)
+def test_a_list_of_deleted_checkpoints_gives_none_as_in_stock(folder, write):
+    write(str(folder))
+    for path in folder.glob("model.ckpt*"):
+        path.unlink()
+    assert latest_checkpoint(folder) is tf.train.latest_checkpoint(str(folder)) is None
+
+
+def test_checkpoints_that_no_list_ever_named_are_not_a_run_as_in_stock(folder):
+    folder.mkdir()
+    write_bundle(folder / "model.ckpt-1000", 1)
+    assert latest_checkpoint(folder) is tf.train.latest_checkpoint(str(folder)) is None
+    assert not chief(folder).record().has_checkpoints
+
+
+def test_weights_that_were_published_without_a_shard_are_found_as_in_stock(folder):
+    folder.mkdir()
+    shards = [[(key, tf.int64, np.full(4, 7), None, None)] for key in ("value", "slot")]
+    stock.save(folder / "model", *shards)
+    tf.train.update_checkpoint_state(str(folder), str(folder / "model"))
+    (folder / "model.data-00001-of-00002").unlink()
+    assert latest_checkpoint(folder) == tf.train.latest_checkpoint(str(folder)) == str(folder / "model")
+    assert value_at(next(chief(folder).checkpoints(keys=["value"])).prefix) == 7
+
+
+def test_a_run_of_another_name_reads_as_absent(folder, caplog):
+    trainer = closed_chief(folder)
+    save(trainer, 1, run="first")
+    trainer.mark_finished()
+    second = options(run="second")
+    assert latest_checkpoint(folder, resilience=second) is None and "reads as empty" in caplog.text
+    assert value_at(latest_checkpoint(folder, resilience=options(run="first"))) == 1
+
+    def start_the_next_run():
+        trainer.start_afresh()
+        save(trainer, 2, run="second")
+
+    waiting = checkpoints_iterator(folder, timeout=0.2, timeout_fn=start_the_next_run, resilience=second)
+    assert value_at(next(waiting)) == 2

@@ -1,6 +1,7 @@
 import pytest
 
 from resilient_tf.runtime.compat import tf
+from tests.stores import bare_url  # noqa: F401
 
 # TensorFlow's own Supervisor threads need it.
 tf.disable_eager_execution()

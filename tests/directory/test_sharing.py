@@ -1,0 +1,191 @@
+"""With a root, each machine's view of the directory behaves like one shared disk."""
+
+import os
+import shutil
+
+import pytest
+
+from resilient_tf.checkpoint import sharing
+from resilient_tf.checkpoint.directory import RunDirectory
+from resilient_tf.checkpoint.lookup import latest_checkpoint
+from resilient_tf.checkpoint.stored import first_fetch, sync
+from resilient_tf.storage.stores import open_store
+
+from .support import chief, names, options, save, steps, stock_run
+
+EVENTS = "events.out.tfevents.1.host"
+
+
+def write(path, text):
+    path.parent.mkdir(exist_ok=True, parents=True)
+    path.write_text(text)
+
+
+def tree(folder):
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {
+        str(path.relative_to(folder)): path.read_text()
+        for path in files
+        if not path.name.startswith((".", "model.ckpt", "checkpoint"))
+    }
+
+
+class Machine:
+    def __init__(self, folder, directory):
+        self.folder, self.directory = folder, directory
+
+
+@pytest.fixture(params=["local", "bare", "gcs"])
+def root(request, tmp_path):
+    return (
+        str(tmp_path / "root")
+        if request.param == "local"
+        else request.getfixturevalue(f"{request.param}_url")
+    )
+
+
+@pytest.fixture
+def two(machine, root):
+    """A chief that has saved and has an event file, and an evaluator."""
+    trainer = Machine(machine("a"), chief(machine("a"), root=root))
+    save(trainer.directory, 1)
+    write(trainer.folder / EVENTS, "one")
+    trainer.directory.sync()
+    evaluator = Machine(machine("b"), RunDirectory(machine("b"), options(root=root)))
+    evaluator.directory.join(is_chief=True)
+    chief.opened.append(evaluator.directory)
+    return trainer, evaluator
+
+
+def settle(*machines):
+    for each in (*machines, *machines):
+        each.directory.sync()
+
+
+def test_files_are_written_changed_and_deleted_from_either_side(two):
+    trainer, evaluator = two
+    write(evaluator.folder / "export" / "1" / "saved_model.pb", "first")
+    write(evaluator.folder / "eval" / EVENTS, "loss")
+    write(trainer.folder / "best.json", "0.5")
+    settle(*two)
+    expected = {
+        EVENTS: "one",
+        f"eval/{EVENTS}": "loss",
+        "export/1/saved_model.pb": "first",
+        "best.json": "0.5",
+    }
+    assert tree(trainer.folder) == tree(evaluator.folder) == expected
+
+    write(evaluator.folder / "best.json", "0.25")
+    write(evaluator.folder / "export" / "2" / "saved_model.pb", "second")
+    shutil.rmtree(evaluator.folder / "export" / "1")
+    settle(evaluator, trainer)
+    assert tree(trainer.folder) == tree(evaluator.folder)
+    assert (trainer.folder / "best.json").read_text() == "0.25"
+    assert os.listdir(trainer.folder / "export") == ["2"]
+
+
+@pytest.mark.parametrize("wiped", ["the folder", "its visible files"])
+def test_a_wiped_working_copy_is_filled_again_and_costs_the_record_nothing(two, wiped):
+    trainer, _ = two
+    write(trainer.folder / "export" / "saved_model.pb", "graph")
+    settle(trainer)
+    before = tree(trainer.folder)
+    for path in [trainer.folder] if wiped == "the folder" else trainer.folder.glob("[!.]*"):
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    settle(*two)
+    assert [tree(each.folder) for each in two] == [before, before]
+
+
+def test_a_log_is_never_replaced_by_a_shorter_one(two, root):
+    trainer, _ = two
+    write(trainer.folder / EVENTS, "x")
+    settle(trainer)
+    assert open_store(f"{root}/train").read(EVENTS) == b"one"
+
+
+def test_a_new_pod_appends_to_what_the_last_one_wrote(two, machine, root):
+    trainer, _ = two
+    write(trainer.folder / "history.csv", "1\n")
+    trainer.directory.close()
+    successor = chief(machine("c"), root=root)
+    with open(machine("c") / "history.csv", "a") as file:
+        file.write("2\n")
+    successor.close()
+    assert open_store(f"{root}/train").read("history.csv") == b"1\n2\n"
+
+
+def test_a_file_that_two_machines_wrote_loses_neither_version(two, machine, root, caplog):
+    trainer, _ = two
+    write(trainer.folder / "history.csv", "a long history")
+    trainer.directory.close()
+    write(machine("c") / "history.csv", "new")
+    chief(machine("c"), root=root)
+    store = open_store(f"{root}/train")
+    (aside,) = names(store.url, "set-aside")
+    assert (store.read("history.csv"), store.read(f"set-aside/{aside}/history.csv")) == (
+        b"new",
+        b"a long history",
+    )
+    assert "written here and by another task" in caplog.text
+
+
+def test_a_worker_fetches_neither_logs_nor_large_files(two, machine, root, monkeypatch):
+    trainer, _ = two
+    monkeypatch.setattr(sync, "SMALL_BYTES", 5)
+    write(trainer.folder / "small", "12345")
+    write(trainer.folder / "large", "123456")
+    settle(trainer)
+    worker = RunDirectory(machine("c"), options(root=root))
+    worker.join(is_chief=False)
+    write(machine("c") / "worker.log", "text")
+    worker.close()
+    settle(trainer)
+    assert set(tree(machine("c"))) == {"small", "worker.log"}
+    assert set(tree(trainer.folder)) == {EVENTS, "small", "large", "worker.log"}
+
+
+def test_a_look_up_shares_the_directory_until_the_process_ends(two, machine, root):
+    two[0].directory.close()
+    assert latest_checkpoint(machine("c"), resilience=options(root=root)) == str(
+        machine("c") / "model.ckpt-1"
+    )
+    assert tree(machine("c")) == {EVENTS: "one"}
+    write(machine("c") / "result", "0.9")
+    sharing.stop_sharing_all()
+    assert open_store(f"{root}/train").read("result") == b"0.9"
+
+
+def test_pretrained_weights_are_not_sent_to_the_root(machine, bare_url):
+    stock_run(str(machine("a")), 1)
+    write(machine("a") / "vocabulary", "words")
+    latest_checkpoint(machine("a"), resilience=options(root=bare_url))
+    assert not sharing._readers_mirrors and names(bare_url) == []
+
+
+def test_a_new_pod_has_the_small_files_before_its_script_starts(two, machine, root, monkeypatch):
+    trainer, _ = two
+    write(trainer.folder / "config" / "best.json", "0.5")
+    settle(trainer)
+    typed = machine("c")
+    monkeypatch.setattr(first_fetch.tempfile, "tempdir", str(typed.parent))
+    first_fetch.fetch(options(root=root), ["train.py"])
+    assert tree(typed) == {"config/best.json": "0.5"}
+
+
+def test_copies_of_old_checkpoints_give_way_when_the_disk_is_short(machine, bare_url, monkeypatch):
+    directory, usage = chief(machine("a"), root=bare_url), shutil.disk_usage("/")
+    save(directory, 1, 2, 3)
+    assert steps(machine("a")) == [1, 2, 3]
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=0))
+    save(directory, 4)
+    assert (steps(machine("a")), steps(f"{bare_url}/train")) == ([3, 4], [1, 2, 3, 4])
+    assert "ckpt-1" not in (machine("a") / "checkpoint").read_text()
+
+
+def test_a_last_save_on_a_stock_session_reaches_the_record(two, root):
+    trainer, _ = two
+    stock_run(str(trainer.folder), 7)
+    trainer.directory.close()
+    assert RunDirectory(f"{root}/train", options()).record().newest == "model.ckpt-7"
+    assert steps(f"{root}/train") == [1, 7]
