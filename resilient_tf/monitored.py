@@ -165,6 +165,8 @@ class ResilientMonitoredSession(tf.train.MonitoredSession):
     def _closing_after(self, error: BaseException | None) -> Any:
         assert self._session is not None
         self._closing = True
+        if compat.hook_has_asked_to_stop(self):
+            self._session.lifecycle.note_unnoticed_rollback()
         return self._session.closing_after(error)
 
     def _saving(self) -> Any:

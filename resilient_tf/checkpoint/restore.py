@@ -70,7 +70,7 @@ def restore(link: Link, slicer: slices.Slicer, parts: list[Assignment], reader: 
     native = [part for part in parts if part.needs_files or link.in_process]
     for part in parts:
         if not (part.needs_files or link.in_process):
-            by_task[graphs.task_of(part.op.device)].append(part)
+            by_task[graphs.task_of(part.op.device), part.op.graph].append(part)
     if native:
         prefix = literal_prefix(reader.prefix)
         feeds = {entry.tensor.op.inputs[0]: prefix for part in native for entry in part.entries}

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 import time
-from typing import Any, Callable, cast
+from typing import Any, Callable, Iterator, cast
 
 from .. import events, log
 from ..calls import Call, spawn
@@ -71,6 +72,7 @@ class Lifecycle:
         self._ending: str | None = None
         self._stopped = threading.Event()
         self._has_finished = self._closed = False
+        self._unnoticed_undone = 0
 
     def start(self) -> None:
         job, plan, began = self._job, self._job.plan, time.monotonic()
@@ -125,8 +127,22 @@ class Lifecycle:
                 self._record_end(self._ending, error)
             self._has_finished = True
 
+    @contextlib.contextmanager
+    def watching_for_rollback(self) -> Iterator[None]:
+        """Around a save or the hooks' end, during which the script has no way to notice one."""
+        undone = self._parts.observer.steps_undone
+        try:
+            yield
+        finally:
+            if self._parts.observer.steps_undone != undone:
+                self.note_unnoticed_rollback()
+
+    def note_unnoticed_rollback(self) -> None:
+        """The script acts on a step that a fault has undone. Unless it trains on, it has not finished."""
+        self._unnoticed_undone = self._parts.observer.steps_undone
+
     def confirm_finished(self) -> None:
-        """After a save. One that follows the end may have met a fault that undid the last steps."""
+        """After a save, which may follow the session's end."""
         if self._ending == FINISHED and self._has_finished:
             try:
                 self._refuse_if_undone()
@@ -170,8 +186,8 @@ class Lifecycle:
         return self._keeper.call(lambda connection: self._parts.loader.read_step(connection.link))
 
     def _refuse_if_undone(self) -> None:
-        """The script's loop has ended in the belief that those steps were made."""
-        reached = self._parts.observer.undone_last_step
+        observer = self._parts.observer
+        reached = observer.undone_last_step if observer.steps_undone == self._unnoticed_undone else None
         step = self._read_step() if reached is not None and self._owns_run else None
         if reached is not None and step is not None and step < reached:
             raise RecoveryFailedError(
@@ -224,7 +240,7 @@ class Lifecycle:
             logger.warning("SIGTERM: saving within %g s, then exiting.", grace_secs)
             self._last_save.within(grace_secs)
             self._parts.journal.emit(events.END, step=self._parts.observer.step, action=PREEMPTED)
-            self._close_directories()
+        self._close_directories()
 
     def _tell_cluster(self, ending: str) -> None:
         keeper, role = self._keeper, self._keeper.role

@@ -58,19 +58,22 @@ class SaverCalls:
         if is_odd or (not self._job.plan.is_chief and (write_state or (known and is_url(folder)))):
             # Stock knows what to do with odd names, and a worker must not take the directory from its chief.
             return as_stock()
-        if global_step is not None and not isinstance(global_step, tf.compat.integral_types):
-            global_step = session.run(global_step)
-        step = None if global_step is None else int(global_step)
-        meta_graph = checkpointer.meta_graph(saver, strip_default_attrs) if write_meta_graph else None
-        if not (write_state or is_url(folder) or (known and known.is_claimed)):
-            prefix = os.path.join(folder, checkpointer.export(saver, folder, base, step))
-            if meta_graph is not None:
-                compat.write_atomically(f"{prefix}.{meta_suffix}", meta_graph())
-        else:
-            directory = checkpointer.managers.open(folder, state_file)
-            prefix = self._commit(
-                Save(saver, directory, base, folder, step, meta_graph, meta_suffix, write_state)
-            )
+        with self._lifecycle.watching_for_rollback():
+            if global_step is not None and not isinstance(global_step, tf.compat.integral_types):
+                global_step = session.run(global_step)
+            step = None if global_step is None else int(global_step)
+            meta_graph = checkpointer.meta_graph(saver, strip_default_attrs) if write_meta_graph else None
+            if write_state or is_url(folder) or (known and known.is_claimed):
+                directory = checkpointer.managers.open(folder, state_file)
+                prefix = self._commit(
+                    Save(saver, directory, base, folder, step, meta_graph, meta_suffix, write_state)
+                )
+            else:
+                prefix = os.path.join(folder, checkpointer.export(saver, folder, base, step))
+                if meta_graph is not None:
+                    compat.write_atomically(f"{prefix}.{meta_suffix}", meta_graph())
+        if os.path.basename(prefix) != compat.checkpoint_name(saver, base, step):
+            self._lifecycle.note_unnoticed_rollback()
         self._lifecycle.confirm_finished()
         return prefix
 
@@ -94,7 +97,6 @@ class SaverCalls:
         self._refuse_untrue_name(prefix, undone)
         if self._job.plan.is_chief:
             self._commit_own_save(saver, prefix, latest_filename or DEFAULT_STATE_FILE, listed)
-        self._lifecycle.confirm_finished()
         return result
 
     def restore(self, saver: Any, session: Any, save_path: Any) -> None:

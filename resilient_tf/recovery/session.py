@@ -83,10 +83,11 @@ class ResilientSession(compat.HollowSession):
         """Closes once stock's own ending has run, which would swallow the error of a failed last commit."""
         self._close_is_deferred = True
         try:
-            if ending_for(error) == FINISHED:
-                # The hooks' `end` methods expect every save to be committed.
-                self.lifecycle.flush()
-            yield
+            with self.lifecycle.watching_for_rollback():
+                if ending_for(error) == FINISHED:
+                    # The hooks' `end` methods expect every save to be committed.
+                    self.lifecycle.flush()
+                yield
         except BaseException as raised:
             error = raised
             raise

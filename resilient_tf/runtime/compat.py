@@ -231,6 +231,15 @@ def coordinator_of(monitored: Any) -> Any:
     return monitored._coordinated_creator.coord
 
 
+def hook_has_asked_to_stop(monitored: Any) -> bool:
+    session = monitored._sess
+    while isinstance(session, monitored_session._WrappedSession):
+        if isinstance(session, monitored_session._HookedSession):
+            return bool(session._should_stop)
+        session = session._sess
+    return False
+
+
 def error_of(coordinator: Any) -> BaseException | None:
     recorded = coordinator._exc_info_to_raise
     return recorded[1] if recorded else None

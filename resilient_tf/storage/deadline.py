@@ -10,12 +10,14 @@ from ..calls import Call
 
 T = TypeVar("T")
 
+_CHECK_SECS = 0.1
+
 
 class Deadline:
-    """Runs out when a call has shown no progress for `secs`."""
+    """Runs out when a call has shown no progress for `secs`. `check` ends the wait sooner by raising."""
 
-    def __init__(self, secs: float) -> None:
-        self._secs = secs
+    def __init__(self, secs: float, check: Callable[[], None] = lambda: None) -> None:
+        self._secs, self._check = secs, check
         self._ends = time.monotonic() + secs
         self._abandoned = False
 
@@ -31,7 +33,8 @@ class Deadline:
                 left = self._ends - time.monotonic()
                 if left <= 0:
                     raise TimeoutError(f"No answer for {self._secs:.0f} s")
-                futures.wait([future], left)
+                self._check()
+                futures.wait([future], min(left, _CHECK_SECS))
         except BaseException:
             self._abandoned = True
             future.cancel()

@@ -98,13 +98,12 @@ class FsspecStore(Store):
 
     def _upload(self, source: str, name: str, check: Check) -> None:
         self._make_folder(posixpath.dirname(self._path(name)))
-        deadline = self._deadline(min(os.path.getsize(source), BLOCK_BYTES))
+        deadline = self._deadline(min(os.path.getsize(source), BLOCK_BYTES), check)
 
         def send() -> None:
             with open(source, "rb") as file, self._fs.open(self._path(name), "wb") as stream:
                 for block in iter(lambda: file.read(BLOCK_BYTES), b""):
                     deadline.extend()
-                    check()
                     stream.write(block)
 
         deadline.run(send, changes_to(self.locate(name)).watch)
@@ -127,8 +126,8 @@ class FsspecStore(Store):
         function = getattr(self._fs, method)
         return self._deadline().run(lambda: function(*args, **kwargs))
 
-    def _deadline(self, bytes_in_flight: int = 0) -> Deadline:
-        return Deadline(self._deadline_secs + bytes_in_flight / _SLOWEST_BYTES_PER_SEC)
+    def _deadline(self, bytes_in_flight: int = 0, check: Check = lambda: None) -> Deadline:
+        return Deadline(self._deadline_secs + bytes_in_flight / _SLOWEST_BYTES_PER_SEC, check)
 
     def _path(self, name: str) -> str:
         return join(self._connect()[2], name)
@@ -191,13 +190,8 @@ class BucketStore(FsspecStore):
         part_bytes = BLOCK_BYTES * (1 + size // (BLOCK_BYTES * _MOST_PARTS))
         is_google = self.url.startswith(("gs:", "gcs:"))
         # s3fs sends up to ten parts at once, and botocore adds a checksum to each.
-        deadline = self._deadline(min(size, part_bytes * (1 if is_google else 10)))
-
-        def on_progress(*_: Any, **__: Any) -> None:
-            deadline.extend()
-            check()
-
-        progress = fsspec.callbacks.Callback(hooks={"progress": on_progress})
+        deadline = self._deadline(min(size, part_bytes * (1 if is_google else 10)), check)
+        progress = fsspec.callbacks.Callback(hooks={"progress": lambda *_, **__: deadline.extend()})
         checks = {"consistency": "md5"} if is_google else {}
         try:
             self._await(

@@ -8,6 +8,7 @@ from resilient_tf.checkpoint import manager as manager_module
 from resilient_tf.checkpoint.directory import Commit, Stamp
 from resilient_tf.checkpoint.manager import CheckpointManager, Request, SkippedError, Urgency
 from resilient_tf.checkpoint.managers import Managers
+from resilient_tf.checkpoint.stored import gfile_store
 from tests.stores import BareFileSystem
 
 from .support import DATA, chief, options, resumed, retention, steps, write_bundle
@@ -36,9 +37,11 @@ def save(tmp_path):
 
 
 @pytest.fixture
-def stalled(bare_url, save):
+def stalled(bare_url, save, monkeypatch):
     """A manager whose upload of step 1 has stalled, and the function that lets it go on."""
-    manager, began, release = CheckpointManager(chief(bare_url)), threading.Event(), threading.Event()
+    monkeypatch.setattr(gfile_store, "DEADLINE_SECS", 1800)
+    directory = chief(bare_url, give_up_after_secs=1800)
+    manager, began, release = CheckpointManager(directory), threading.Event(), threading.Event()
 
     def stall(operation, path):
         if operation == "write" and path.endswith("-1" + DATA):
