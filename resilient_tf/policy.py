@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import numbers
 import random
 import sys
 import time
-from typing import Any, Callable, TypeVar, cast
+from typing import Any, Callable, Iterator, TypeVar, cast
 
 import tenacity
 
@@ -21,6 +22,17 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # Scripts seed the shared generator, which must neither steer our jitter nor be moved by it.
 _jitter = random.SystemRandom()
+_blocks_without_waits: list[object] = []
+
+
+@contextlib.contextmanager
+def without_waits() -> Iterator[None]:
+    """For `testing.inject`: inside the block, every thread retries at once."""
+    _blocks_without_waits.append(None)
+    try:
+        yield
+    finally:
+        _blocks_without_waits.pop()
 
 
 def check_duration(name: str, value: object) -> None:
@@ -113,6 +125,8 @@ def retry(
         return bool(time.monotonic() - stalled[1] >= policy.give_up_after_secs)
 
     def wait(state: tenacity.RetryCallState) -> float:
+        if _blocks_without_waits:
+            return 0.0
         ceiling = policy.initial_wait_secs * 2 ** min(state.attempt_number - 1, 40)
         return min(ceiling, policy.max_wait_secs) * _jitter.uniform(0.5, 1.0)
 

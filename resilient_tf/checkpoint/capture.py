@@ -25,6 +25,9 @@ _HELD_BYTES = 64 << 20
 _SLOW_BYTES_PER_SEC = 1 << 20
 _SLOW_AFTER_SECS = 5.0
 
+before_fetch: list[Callable[[], None]] = []
+"""For `testing.inject`, which cannot tell a capture's runs from a script's own reads."""
+
 
 class SlowLinkError(Exception):
     """A snapshot was dropped, to leave a slow link to the steps."""
@@ -72,6 +75,8 @@ class Capture:
 
     def fetch(self, entries: Iterable[Entry], writer: BundleWriter) -> None:
         """Streams from all tasks at once."""
+        for callback in list(before_fetch):
+            callback()
         by_task = collections.defaultdict(list)
         for entry in entries:
             by_task[entry.variable.task if entry.variable else graphs.task_of(entry.tensor.device)].append(

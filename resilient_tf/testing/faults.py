@@ -4,12 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import numbers
-from typing import TYPE_CHECKING, Any, Callable
+from typing import Any, Callable
 
 from ..policy import check_duration
-
-if TYPE_CHECKING:
-    from .cluster import Cluster
 
 LINK_FAULTS = ("reset", "silence", "throttle")
 
@@ -28,7 +25,8 @@ class Fault:
     step: int
     kind: str
     task: str | None
-    fire: Callable[[Cluster], Any]
+    fire: Callable[[Any], Any]
+    """Takes the cluster."""
 
     def __repr__(self) -> str:
         return f"at_step({self.step}).{self.kind}({repr(self.task) if self.task else '...'})"
@@ -70,7 +68,7 @@ class at_step:
     def wipe(self, task: str) -> Fault:
         return self._fault("wipe", task)
 
-    def call(self, function: Callable[[Cluster], Any]) -> Fault:
+    def call(self, function: Callable[[Any], Any]) -> Fault:
         """A fault of your own: calls `function(cluster)` in the test's process."""
         return Fault(self._step, "call", None, function)
 

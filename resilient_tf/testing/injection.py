@@ -5,10 +5,9 @@ from __future__ import annotations
 import contextlib
 import threading
 from typing import Any, Callable, Iterator
-from unittest import mock
 
 from .. import policy
-from ..checkpoint.capture import Capture
+from ..checkpoint import capture
 from ..runtime import compat, graphs
 from ..runtime.compat import tf
 from ..runtime.model import ASSIGNMENTS, Model
@@ -17,10 +16,11 @@ PHASES = ("step", "init", "local_init", "save", "restore")
 
 
 class Injection:
-    def __init__(self, error: Any, at_step: int | None, phase: str, times: int) -> None:
+    def __init__(self, error: Any, at_step: int | None, phase: str, times: int, after_run: bool) -> None:
         self.fired = 0
         """How often the error has been raised."""
         self._error, self._at_step, self._phase, self._times = error, at_step, phase, times
+        self._after_run = after_run
         self._steps_seen = 0
         self._triggers: dict[tuple[Any, int], tuple[set[Any], Any]] = {}
         self._lock = threading.Lock()
@@ -35,10 +35,13 @@ class Injection:
         triggers, step = self._triggers[graph, graph.version]
         if triggers.isdisjoint(ops):
             return proceed()
-        if self.fired < self._times and self._is_time(session, step):
+        is_due = self.fired < self._times and self._is_time(session, step)
+        if is_due and not self._after_run:
             self._fire()
         result = proceed()
         self._steps_seen += 1
+        if is_due:
+            self._fire()
         return result
 
     def _is_time(self, session: Any, step: Any) -> bool:
@@ -71,7 +74,12 @@ def _ops_of_phase(model: Model, phase: str) -> set[Any]:
 
 @contextlib.contextmanager
 def inject(
-    error: Any = None, *, at_step: int | None = None, phase: str = "step", times: int = 1
+    error: Any = None,
+    *,
+    at_step: int | None = None,
+    phase: str = "step",
+    times: int = 1,
+    after_run: bool = False,
 ) -> Iterator[Injection]:
     """Inside the block, a session of this process raises `error`, and retries do not wait.
 
@@ -82,6 +90,7 @@ def inject(
         at_step: Strikes the first step that begins at or after this global step. The default is the first.
         phase: `step`, `init`, `local_init`, `save` or `restore`.
         times: How many tries in a row fail.
+        after_run: Lets the run take its input and apply its updates first, as when only the reply is lost.
     """
     error = tf.errors.UnavailableError if error is None else error
     if not isinstance(error, BaseException) and not (
@@ -94,19 +103,14 @@ def inject(
         raise ValueError(f"at_step goes with phase='step', not with {phase!r}. Leave one of them out.")
     if times < 1:
         raise ValueError(f"times is {times}. Give 1 or more.")
-    injection = Injection(error, at_step, phase, times)
-    fetch = Capture.fetch
-
-    def fail_and_fetch(*args: Any) -> None:
-        # Our saves run no save op.
-        if phase == "save":
-            injection._fire()
-        fetch(*args)
-
+    injection = Injection(error, at_step, phase, times, after_run)
     with contextlib.ExitStack() as undo:
         undo.callback(compat.around_every_run(injection._around_run))
-        undo.enter_context(mock.patch.object(Capture, "fetch", fail_and_fetch))
-        undo.enter_context(mock.patch.object(policy, "_jitter", mock.Mock(uniform=lambda low, high: 0.0)))
+        undo.enter_context(policy.without_waits())
+        if phase == "save":
+            # Our saves run no save op.
+            capture.before_fetch.append(injection._fire)
+            undo.callback(capture.before_fetch.remove, injection._fire)
         yield injection
     if injection.fired < times:
         where = f"phase {phase!r}" + ("" if at_step is None else f" at step {at_step}")

@@ -170,6 +170,18 @@ def test_a_fault_in_any_phase_is_recovered(master, run_dir, phase):
     assert steps_in(run_dir) == [0, 1, 2]
 
 
+@pytest.mark.parametrize("after_run", [False, True])
+def test_a_fault_strikes_before_or_after_the_update(after_run):
+    step, advance = counter()
+    with tf.Session() as sess:
+        sess.run(step.initializer)
+        with inject(at_step=1, after_run=after_run):
+            assert sess.run(advance) == 1
+            with pytest.raises(tf.errors.UnavailableError):
+                sess.run(advance)
+        assert sess.run(step) == (2 if after_run else 1)
+
+
 def test_a_fault_that_never_fires_fails_the_test():
     _, advance = counter()
     with pytest.raises(AssertionError, match="0 of 1"), inject(

@@ -96,7 +96,7 @@ RELEASED_ARGUMENTS = {
     "hooks.CheckpointDirCheckHook": "path master resilience",
     "hooks.PreemptionHook": "checkpoint_dir saver resilience",
     "hooks.StallHook": "after_secs resilience",
-    "testing.inject": "error at_step phase times",
+    "testing.inject": "error at_step phase times after_run",
     "testing.Cluster": "ps workers other_jobs private_disks env proxies watch_steps setup directory",
 }
 RELEASED_CLUSTER_METHODS = (
