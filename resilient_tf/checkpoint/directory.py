@@ -78,12 +78,12 @@ class RunDirectory:
         self.is_claimed = self._is_writer = self._is_finished = False
 
     def holds(self, directory_path: PathLike) -> bool:
-        """Whether this is the path as typed, the working copy or the URL."""
+        """Whether this leads to the working copy or the URL, from the current directory as it is now."""
         try:
             other = normalise(directory_path or ".")
         except ValueError:
             return False
-        if other == self._place.typed or absolute(other) in (self.url, self.local_path):
+        if absolute(other) in (self.url, self.local_path):
             return True
         with contextlib.suppress(OSError):
             return not is_url(other) and os.path.samefile(other, self.local_path)
@@ -309,7 +309,6 @@ class RunDirectory:
             self._commit_unseen_save()
         if self._fetching is not None:
             self._place.mirror().last_sync(self._fetching)
-        self._claim.release()
 
     def _share(self, fetching: Fetching) -> None:
         self._fetching = fetching
@@ -358,6 +357,8 @@ class RunDirectory:
                 with contextlib.suppress(CheckpointDirUnreachableError):
                     self._publisher(self._hasty_store()).sweep()
             raise
+        if (os.getpid(), self.url, state_file) in _writers:
+            _writers[os.getpid(), self.url, state_file] = self
         self._commits += 1
         self._damaged.discard(commit.name)
         if self._is_finished:

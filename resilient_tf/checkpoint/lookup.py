@@ -57,6 +57,10 @@ def latest_checkpoint(
         CheckpointCorruptError: There are checkpoints, and none is good.
         CheckpointDirUnreachableError: The directory cannot be read.
     """
+    if latest_filename and os.path.dirname(latest_filename):
+        checkpoint_dir, latest_filename = os.path.split(
+            os.path.join(os.fsdecode(checkpoint_dir), latest_filename)
+        )
     place = place_of(checkpoint_dir, options_from(resilience), latest_filename)
     if os.path.isfile(place.local_path):
         return None
@@ -119,7 +123,7 @@ def local_prefix(prefix: PathLike, options: Options) -> str | None:
         CheckpointCorruptError: It is there, and does not open.
     """
     folder, name = posixpath.split(normalise(prefix, "The checkpoint"))
-    if folder.endswith(":"):
+    if folder.endswith(":") or os.fsdecode(prefix).endswith("/"):
         return None
     place = place_of(folder, options)
     wait_for_commits_to(place.url, _PENDING_SECS)

@@ -26,7 +26,7 @@ class Urgency(enum.Enum):
     """Nobody waits for it, and a later save of its series may take its place."""
     AWAITED = enum.auto()
     LAST = enum.auto()
-    """The process is about to end. It goes first, and calls off the saves of its series."""
+    """The process is about to end. It calls off the saves of its series, and the others wait for it."""
 
 
 class SkippedError(CheckpointDirUnreachableError):
@@ -58,7 +58,8 @@ class CheckpointManager:
         self._changed = threading.Condition()
         self._waiting: collections.deque[tuple[Request, Call]] = collections.deque()
         self._writing: Request | None = None
-        self._called_off: Request | None = None
+        self._interrupter: tuple[Request, Call] | None = None
+        """The last save, if it has interrupted the commit that is under way."""
         self._busy_since: float | None = None
         self._expected: set[futures.Future[Any]] = set()
         _all.add(self)
@@ -84,12 +85,16 @@ class CheckpointManager:
                 self._waiting.remove(each)
             if request.urgency is Urgency.LAST:
                 self._waiting.appendleft((request, call))
-                self._call_off_commit(request)
+                self._interrupt_commit(request, call)
             else:
                 self._waiting.append((request, call))
             if self._busy_since is None:
                 self._busy_since = time.monotonic()
                 spawn("checkpoints", self._work)
+        if request.urgency is Urgency.LAST:
+            # The other `checkpoint` files of the directory take turns with this one.
+            for other in (each for each in _managers_of(self.directory.url) if each is not self):
+                other._interrupt_commit(request, call)
         for stale, outcome in skipped:
             logger.warning(
                 "Skipping %s for %s: the save before it is still going on.", stale.name, request.name
@@ -126,18 +131,26 @@ class CheckpointManager:
                 return
             self._changed.wait(remaining)
 
-    def _call_off_commit(self, successor: Request) -> None:
-        """Not one of the same name, whose upload could still land on its successor's."""
-        writing = self._writing
-        if writing and _takes_the_place_of(successor, writing) and writing.name != successor.name:
-            self._called_off = successor
-            self.directory.interrupt()
+    def _interrupt_commit(self, last: Request, call: Call) -> None:
+        """Not one of the same name, whose upload could still land on the last save's."""
+        with self._changed:
+            writing = self._writing
+            if writing and writing.name != last.name and writing.urgency is not Urgency.LAST:
+                self._interrupter = last, call
+                self.directory.interrupt()
+
+    def _give_way(self, last: Request, call: Call) -> None:
+        with self._changed:
+            self._interrupter, is_ours = None, (last, call) in self._waiting
+            if is_ours:
+                self._waiting.remove((last, call))
+        futures.wait([call.run() if is_ours else call])
 
     def _work(self) -> None:
         while True:
             with self._changed:
                 self._busy_since = time.monotonic() if self._waiting else None
-                self._writing = self._called_off = None
+                self._writing = self._interrupter = None
                 self._changed.notify_all()
                 if not self._waiting:
                     return
@@ -152,9 +165,12 @@ class CheckpointManager:
         try:
             prefix = request.write(is_newest)
         except CheckpointDirUnreachableError as error:
-            if self._called_off is not None:
-                raise _skipped(request, self._called_off) from error
-            raise
+            if self._interrupter is None:
+                raise
+            if _takes_the_place_of(self._interrupter[0], request):
+                raise _skipped(request, self._interrupter[0]) from error
+            self._give_way(*self._interrupter)
+            return self._commit(request)
         with self._changed:
             self._committed_at = time.monotonic()
             if is_newest and (request.is_whole or last is None or not last.is_whole):
@@ -178,8 +194,11 @@ _all: weakref.WeakSet[CheckpointManager] = weakref.WeakSet()
 os.register_at_fork(after_in_child=_all.clear)
 
 
+def _managers_of(url: str) -> list[CheckpointManager]:
+    return [each for each in list(_all) if each.directory.url == url]
+
+
 def wait_for_commits_to(url: str, timeout: float) -> None:
     """A script that looks for its own newest checkpoint expects a scheduled save to be there, as in stock."""
-    for manager in list(_all):
-        if manager.directory.url == url:
-            manager.wait(timeout)
+    for manager in _managers_of(url):
+        manager.wait(timeout)

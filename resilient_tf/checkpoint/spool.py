@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import dataclasses
+import fcntl
 import hashlib
 import json
 import os
@@ -14,9 +14,12 @@ import tempfile
 import threading
 from typing import Iterator
 
+from .stored.locks import locked, release
+
 FORMAT_VERSION = 1
 _DESCRIPTION = "snapshot.json"
 _KEPT = 2
+_LOCK_WAIT_SECS = 30.0
 
 
 def default_spool_dir() -> str:
@@ -53,13 +56,16 @@ class Snapshot:
 
 
 class Spool:
-    """One folder for one user and one run directory. Nothing is synced: a torn snapshot fails its CRC."""
+    """One folder for one user and one run directory. Nothing is synced: a torn snapshot fails its CRC.
+
+    Other sessions on this machine may use it too, so a folder in use is pinned with a file lock.
+    """
 
     def __init__(self, parent: str | None, key: str, max_bytes: int | None) -> None:
         name = f"resilient_tf-spool-{os.getuid()}-{hashlib.sha256(os.fsencode(key)).hexdigest()[:16]}"
         self.path = os.path.join(os.path.abspath(parent or default_spool_dir()), name)
         self._max_bytes = max_bytes
-        self._pins: collections.Counter[str] = collections.Counter()
+        self._pins: dict[str, list[int]] = {}
         self._lock = threading.Lock()
 
     def capacity(self) -> int:
@@ -75,24 +81,31 @@ class Spool:
 
     def new_folder(self) -> str:
         """An empty folder, pinned. Raises `OSError` if the spool cannot be used."""
-        with self._lock:
-            os.makedirs(self.path, mode=0o700, exist_ok=True)
-            if not self._is_ours():
-                raise PermissionError(f"{self.path} belongs to another user, or others may write to it")
+        os.makedirs(self.path, mode=0o700, exist_ok=True)
+        if not self._is_ours():
+            raise PermissionError(f"{self.path} belongs to another user, or others may write to it")
+        with self._locked():
             folder = tempfile.mkdtemp(prefix="snapshot-", dir=self.path)
-            self._pins[folder] += 1
+            self._pin(folder)
         return folder
 
     def unpin(self, folder: str) -> None:
         with self._lock:
-            self._pins -= collections.Counter([folder])
+            descriptors = self._pins.pop(folder, [])
+            if descriptors[1:]:
+                self._pins[folder] = descriptors[1:]
+            if descriptors:
+                release(descriptors[0])
 
     @contextlib.contextmanager
     def frozen(self) -> Iterator[list[Snapshot]]:
         """The snapshots, none of which is removed meanwhile."""
-        with self._lock:
-            snapshots = self.snapshots()
-            self._pins.update(snapshot.directory for snapshot in snapshots)
+        snapshots = []
+        with self._locked():
+            for snapshot in self.snapshots():
+                with contextlib.suppress(FileNotFoundError):
+                    self._pin(snapshot.directory)
+                    snapshots.append(snapshot)
         try:
             yield snapshots
         finally:
@@ -102,18 +115,42 @@ class Spool:
     def trim(self, snapshot_bytes: int) -> None:
         """Keeps the newest snapshots, as far as they leave room for one more, and clears debris."""
         count = min(_KEPT, self.capacity() // max(1, snapshot_bytes) - 1)
-        with self._lock:
+        with self._locked():
             snapshots = self.snapshots()
             # A disk that has filled up must not cost the last good one.
             kept = snapshots[: max(count, 1 if self._max_bytes is None else 0)]
             if count > 1 and not any(snapshot.weights_finite for snapshot in kept):
                 kept[1:] = [snapshot for snapshot in snapshots if snapshot.weights_finite][:1] or kept[1:]
-            for folder in set(self._folders()) - {each.directory for each in kept} - set(self._pins):
-                shutil.rmtree(folder, ignore_errors=True)
+            self._remove_unpinned(set(self._folders()) - {each.directory for each in kept})
 
     def remove(self) -> None:
-        if self._is_ours():
-            shutil.rmtree(self.path, ignore_errors=True)
+        """The folder itself stays while another session has pinned something in it."""
+        with self._locked(), contextlib.suppress(OSError):
+            for folder in self._pins:
+                shutil.rmtree(folder, ignore_errors=True)
+            self._remove_unpinned(set(self._folders()))
+            if self._is_ours():
+                os.rmdir(self.path)
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        with self._lock, contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError):
+                if self._is_ours():
+                    stack.enter_context(locked(os.open(self.path, os.O_RDONLY), _LOCK_WAIT_SECS))
+            yield
+
+    def _pin(self, folder: str) -> None:
+        descriptor = os.open(folder, os.O_RDONLY)
+        self._pins.setdefault(folder, []).append(descriptor)
+        with contextlib.suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+
+    def _remove_unpinned(self, folders: set[str]) -> None:
+        for folder in folders.difference(self._pins):
+            with contextlib.suppress(OSError), locked(os.open(folder, os.O_RDONLY), 0) as is_free:
+                if is_free:
+                    shutil.rmtree(folder, ignore_errors=True)
 
     def _is_ours(self) -> bool:
         try:

@@ -17,7 +17,7 @@ from .. import environment, patching
 from ..errors import InitTimeoutError, RecoveryFailedError
 from ..log import logger
 from ..options import Options
-from ..runtime import preemption
+from ..runtime import exit_handlers, preemption
 from ..runtime.process import process
 from ..storage.resolver import resolve
 
@@ -54,6 +54,7 @@ def main(args: argparse.Namespace) -> int:
         process.is_under_run = True
         # As PID 1, a process without a handler would ignore SIGTERM.
         preemption.listen(for_good=True)
+        exit_handlers.record()
         _fill_working_copies(words)
     try:
         if args.is_module:
@@ -114,6 +115,8 @@ def _wind_up(error: BaseException | None, protected: bool) -> None:
     if others and not isinstance(error, _GIVING_UP):
         return  # The script goes on in its threads.
     # Here, not at exit, where uploads no longer work.
+    if not preemption.received():
+        exit_handlers.run()
     process.end()
     ended_well = error is None or (isinstance(error, SystemExit) and not error.code)
     if protected and ended_well and not process.sessions_opened:

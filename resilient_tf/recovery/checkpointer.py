@@ -66,7 +66,11 @@ class Save:
 
     @property
     def retention(self) -> Retention:
-        return Retention() if self.is_extra else SaverRetention(self.saver, self.folder, self.directory.holds)
+        return Retention() if self.is_extra else SaverRetention(self.saver, self.folder, self._is_its_folder)
+
+    def _is_its_folder(self, folder: str) -> bool:
+        # The script may have changed its current directory by the time of the commit.
+        return folder == self.folder or self.directory.holds(folder)
 
 
 class _RolledBack(Exception):

@@ -238,7 +238,12 @@ class Lifecycle:
         if self._owns_run:
             grace_secs = self._job.options.preemption_grace_secs
             logger.warning("SIGTERM: saving within %g s, then exiting.", grace_secs)
+            began = time.monotonic()
             self._last_save.within(grace_secs)
+            # The saves that it went ahead of share what is left with the other files.
+            self._parts.checkpointer.managers.wait(
+                min((began + grace_secs - time.monotonic()) / 2, _FLUSH_SECS)
+            )
             self._parts.journal.emit(events.END, step=self._parts.observer.step, action=PREEMPTED)
         self._close_directories()
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import os
 import sys
+import time
 from typing import Callable, Optional
 
 from ..log import logger
@@ -15,6 +16,7 @@ Task = Callable[[Optional[BaseException]], None]
 
 class Process:
     def __init__(self) -> None:
+        self.started_at = time.time()
         self.sessions_opened = 0
         self.is_under_run = False
         """Whether `resilient-tf run` will call `end` while uploads still work."""

@@ -25,7 +25,10 @@ class LocalStore(Store):
     def entry(self, name: str) -> Entry | None:
         try:
             facts = os.stat(self.locate(name))
-        except FileNotFoundError:
+        except OSError as error:
+            # A symbolic link that leads to itself leads nowhere.
+            if error.errno not in (errno.ENOENT, errno.ELOOP):
+                raise
             return None
         return Entry(os.path.basename(name), facts.st_size, stat.S_ISDIR(facts.st_mode), facts.st_mtime)
 

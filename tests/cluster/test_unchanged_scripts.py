@@ -271,3 +271,29 @@ def test_dynamic_embeddings_go_back_with_the_weights_when_their_server_is_lost(m
     (cluster.shared / "stop").touch()
     step, value = reached(cluster.wait())
     assert first_step >= safe and step == value
+
+
+SAVES_AT_EXIT = """
+    import atexit
+
+    master, devices = serve()
+    with tf.device(devices):
+        step = tf.train.get_or_create_global_step()
+        advance = step.assign_add(1)
+    saver = tf.train.Saver()
+    atexit.register(lambda: sess.close())
+    atexit.register(lambda: saver.save(sess._sess._sess._sess._sess, sys.argv[1] + "/last", 2))
+    atexit.unregister(atexit.register(lambda: os._exit(1)))
+    sess = tf.train.MonitoredTrainingSession(master, checkpoint_dir=sys.argv[1])
+    for _ in range(3):
+        sess.run(advance)
+"""
+
+
+@slow
+def test_a_script_saves_and_closes_in_its_exit_handlers(make_cluster):
+    cluster = make_cluster(workers=1)
+    cluster.start(script(cluster, SAVES_AT_EXIT, cluster.shared / "run", protected=True))
+    ended = cluster.wait_for_exit("worker:0")
+    assert ended.status == 0 and "Traceback" not in ended.log, ended.log
+    assert steps(cluster.shared / "run") == [0, 2, 3]

@@ -2,11 +2,12 @@ import errno
 import shutil
 import threading
 import time
+from unittest import mock
 
 import pytest
 
 from resilient_tf.checkpoint.directory import Commit, Record, RunDirectory, Stamp, SupersededError
-from resilient_tf.checkpoint.stored import gfile_store
+from resilient_tf.checkpoint.stored import claim, gfile_store
 from resilient_tf.errors import CheckpointDirUnreachableError
 from resilient_tf.runtime.compat import tf
 from resilient_tf.storage import local
@@ -146,7 +147,8 @@ def test_a_full_disk_keeps_the_last_good_one_and_no_part_of_the_new(folder, monk
 def test_the_newer_of_two_chiefs_wins(any_url):
     older = chief(any_url)
     save(older, 1)
-    save(chief(any_url), 2, value=20)
+    with mock.patch.object(claim, "_tokens_here", set()):  # As in another process.
+        save(chief(any_url), 2, value=20)
     with pytest.raises(SupersededError, match="newer chief"):
         save(older, 2)
     older.mark_finished()

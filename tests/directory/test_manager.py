@@ -78,6 +78,27 @@ def test_the_last_save_neither_waits_behind_an_upload_nor_is_overtaken_by_it(sta
     assert (steps(bare_url), resumed(bare_url)) == ([3, 4], 4)
 
 
+@pytest.mark.parametrize("state_file", ["checkpoint", "another"])
+def test_the_last_save_goes_ahead_of_another_savers_upload(bare_url, save, monkeypatch, state_file):
+    monkeypatch.setattr(gfile_store, "DEADLINE_SECS", 1800)
+    managers = {name: CheckpointManager(chief(bare_url, name)) for name in {"checkpoint", state_file}}
+    began, release = threading.Event(), threading.Event()
+
+    def stall(operation, path):
+        if operation == "write" and path.endswith("best-1" + DATA):
+            began.set()
+            release.wait()
+
+    BareFileSystem.before = stall
+    best = save(managers[state_file], 1, Urgency.AWAITED, base="best", is_whole=False)
+    try:
+        assert began.wait(30)
+        assert save(managers["checkpoint"], 2, Urgency.LAST).result(30) and not best.done()
+    finally:
+        release.set()
+    assert best.result(30) and (steps(bare_url), resumed(bare_url)) == ([1, 2], 2)
+
+
 def test_an_older_capture_is_never_named_the_newest(folder, save):
     manager = CheckpointManager(chief(folder))
     save(manager, 5).result(30)

@@ -1,17 +1,20 @@
 """With a root, each machine's view of the directory behaves like one shared disk."""
 
+import errno
 import os
 import shutil
+import time
 
 import pytest
 
 from resilient_tf.checkpoint import sharing
 from resilient_tf.checkpoint.directory import RunDirectory
-from resilient_tf.checkpoint.lookup import latest_checkpoint
+from resilient_tf.checkpoint.lookup import latest_checkpoint, local_prefix
 from resilient_tf.checkpoint.stored import first_fetch, sync
+from resilient_tf.runtime.process import process
 from resilient_tf.storage.stores import open_store
 
-from .support import chief, names, options, save, steps, stock_run
+from .support import chief, names, options, save, steps, stock_run, value_at, write_bundle
 
 EVENTS = "events.out.tfevents.1.host"
 
@@ -189,3 +192,93 @@ def test_a_last_save_on_a_stock_session_reaches_the_record(two, root):
     trainer.directory.close()
     assert RunDirectory(f"{root}/train", options()).record().newest == "model.ckpt-7"
     assert steps(f"{root}/train") == [1, 7]
+
+
+@pytest.mark.parametrize("has_read_it", [False, True])
+def test_a_checkpoint_that_a_new_pod_writes_over_reaches_the_record(two, machine, root, has_read_it):
+    write_bundle(machine("b") / "best", 10)
+    for each in two:
+        each.directory.close()
+    latest_checkpoint(machine("c"), resilience=options(root=root))
+    if has_read_it:
+        assert local_prefix(machine("c") / "best", options(root=root)) == str(machine("c") / "best")
+    write_bundle(machine("c") / "best", 20)
+    sharing.stop_sharing_all()
+    assert value_at(local_prefix(f"{root}/train/best", options())) == 20
+
+
+def test_a_committed_checkpoint_is_never_replaced_as_a_mere_file(two, root):
+    _, evaluator = two
+    write_bundle(evaluator.folder / "model.ckpt-1", 20)
+    settle(evaluator)
+    assert value_at(local_prefix(f"{root}/train/model.ckpt-1", options())) == 1
+
+
+def test_nothing_is_deleted_until_its_successor_has_arrived(two, root, monkeypatch):
+    _, evaluator = two
+    write(evaluator.folder / "best" / "100", "old")
+    settle(evaluator)
+    write(evaluator.folder / "best" / "200", "new")
+    (evaluator.folder / "best" / "100").unlink()
+    with monkeypatch.context() as patch:
+        patch.setattr(sync.shutil, "copyfile", fail_with(PermissionError()))
+        settle(evaluator)
+    assert names(f"{root}/train", "best") == ["100"]
+    settle(evaluator)
+    assert names(f"{root}/train", "best") == ["200"]
+
+
+def fail_with(error):
+    def fail(*_):
+        raise error
+
+    return fail
+
+
+@pytest.mark.parametrize("deleted_by", ["the script", "a cleaner"])
+def test_a_file_that_goes_before_the_first_pass(two, machine, root, monkeypatch, deleted_by):
+    trainer, _ = two
+    write(trainer.folder / "STOP", "")
+    trainer.directory.close()
+    monkeypatch.setattr(process, "started_at", time.time())
+    monkeypatch.setattr(first_fetch.tempfile, "tempdir", str(machine("a").parent))
+    if deleted_by == "the script":
+        first_fetch.fetch(options(root=root), ["train.py"])
+    (trainer.folder / "STOP").unlink()
+    chief(trainer.folder, root=root)
+    stays = deleted_by == "a cleaner"
+    assert (trainer.folder / "STOP").exists() == ("STOP" in names(f"{root}/train")) == stays
+
+
+def test_a_fetch_that_is_cut_short_does_not_pass_for_a_write(two, root, monkeypatch):
+    trainer, evaluator = two
+    write(trainer.folder / "vocabulary", "a")
+    settle(*two)
+    write(trainer.folder / "vocabulary", "a b c")
+    trainer.directory.sync()
+    copy = shutil.copyfile
+
+    def fill_the_disk(source, target):
+        copy(source, target)
+        if target == str(evaluator.folder / "vocabulary"):
+            os.truncate(target, 3)
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(sync.shutil, "copyfile", fill_the_disk)
+        settle(evaluator)
+    assert (evaluator.folder / "vocabulary").read_text() == "a b"
+    settle(evaluator, trainer)
+    assert [(each.folder / "vocabulary").read_text() for each in two] == ["a b c"] * 2
+    assert "set-aside" not in names(f"{root}/train")
+
+
+def test_the_files_beside_the_checkpoints_of_a_subfolder_are_shared(two, machine, root):
+    trainer, evaluator = two
+    best = chief(machine("a") / "best", root=root)
+    save(best, 1)
+    best.close()
+    write(trainer.folder / "best" / "metric.json", "0.5")
+    settle(*two)
+    assert tree(evaluator.folder / "best") == {"metric.json": "0.5"}
+    assert steps(f"{root}/train/best") == [1]

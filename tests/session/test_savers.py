@@ -1,5 +1,6 @@
 """Savers, hooks and files that are not the usual ones."""
 
+import contextlib
 import inspect
 import os
 import pathlib
@@ -283,3 +284,48 @@ def test_a_new_name_hides_the_old_run_from_a_look_up_but_not_another_runs_weight
         == 2
     )
     assert os.listdir(tmp_path / "run" / "set-aside")
+
+
+def test_a_relative_path_starts_from_the_current_directory_of_each_save(graph, tmp_path, monkeypatch):
+    _, train = model()
+    saver = tf.train.Saver()
+    with rtf.ResilientMonitoredSession() as sess:
+        for epoch in "123":
+            (tmp_path / epoch).mkdir()
+            monkeypatch.chdir(tmp_path / epoch)
+            sess.run(train)
+            saver.save(sess, "./model")
+    assert [tf.train.load_variable(str(tmp_path / each / "model"), "weight") for each in "123"] == [1, 2, 3]
+
+
+def test_a_prefix_that_ends_in_a_slash_is_resumed(graph, run_dir):
+    weight, train = model()
+    saver, prefix = tf.train.Saver(), f"{run_dir}/"
+    for expected in (1, 2):
+        with rtf.Supervisor(logdir=prefix, saver=saver, save_model_secs=0).managed_session() as sess:
+            sess.run(train)
+            assert sess.run(weight) == expected
+            saver.save(sess, prefix)
+        assert rtf.latest_checkpoint(run_dir) == prefix
+
+
+def test_two_open_sessions_of_one_script_save_to_one_directory(run_dir):
+    with contextlib.ExitStack() as stack:
+        models = {}
+        for name in ("actor", "critic"):
+            with tf.Graph().as_default():
+                model()
+                models[name] = tf.train.Saver(), rtf.ResilientMonitoredSession()
+            stack.callback(models[name][1].close)
+        for step in (1, 2):
+            for name, (saver, sess) in models.items():
+                assert saver.save(sess, f"{run_dir}/{name}", step) == rtf.latest_checkpoint(run_dir)
+    assert names_in(run_dir) == ["actor-1", "actor-2", "critic-1", "critic-2"]
+
+
+def test_a_link_that_loops_and_a_path_as_latest_filename_are_no_obstacle(graph, run_dir):
+    model()
+    os.makedirs(run_dir, exist_ok=True)
+    os.symlink("loop", f"{run_dir}/loop")
+    rtf.ResilientMonitoredSession(checkpoint_dir=run_dir).close()
+    assert rtf.latest_checkpoint(".", f"{run_dir}/checkpoint") == f"{run_dir}/model.ckpt-0"

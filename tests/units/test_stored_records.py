@@ -1,5 +1,7 @@
 """Markers and snapshots outlive a task, so a later release must read those of format 1."""
 
+import os
+
 import pytest
 
 from resilient_tf.checkpoint.spool import Spool
@@ -38,3 +40,14 @@ def test_a_snapshot_of_format_1_is_read_unless_others_could_have_written_it(tmp_
     assert spool.snapshots() == []
     with pytest.raises(PermissionError):
         spool.new_folder()
+
+
+def test_one_session_never_removes_what_another_is_capturing(tmp_path):
+    ours, theirs = (Spool(str(tmp_path), "run", None) for _ in range(2))
+    folder = ours.new_folder()
+    theirs.trim(1)
+    theirs.remove()
+    assert os.path.isdir(folder)
+    ours.unpin(folder)
+    theirs.remove()
+    assert os.listdir(tmp_path) == []

@@ -117,6 +117,8 @@ class Catalog(Folder):
 
     def _name_for(self, path: str) -> str:
         """Follows a path, as stock does, unless the directory is a moved one or a copy."""
+        if os.path.isabs(path) and path.endswith("/"):
+            return path  # It has no name to go by here, and is only ever read.
         name = re.split(r"[/\\]", path)[-1]
         if name in ("", ".", "..") or re.search(r"[\x00-\x1f]", path):
             return ""

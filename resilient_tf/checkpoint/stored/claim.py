@@ -13,8 +13,9 @@ from ...storage.redaction import redact
 from ...storage.resolver import origin
 from .notes import OWNER
 
-# Claims of this process whose sessions have ended. An older session here may take over from them again.
-_released: set[str] = set()
+# The sessions of one process are one script, whose commits take turns.
+_tokens_here: set[str] = set()
+os.register_at_fork(after_in_child=_tokens_here.clear)
 
 
 class SupersededError(CheckpointDirUnreachableError):
@@ -48,7 +49,7 @@ class Claim:
         return "directory_id" in last
 
     def take(self, store: Store) -> None:
-        _released.discard(self._token)
+        _tokens_here.add(self._token)
         OWNER.write(
             store,
             self._state_file,
@@ -64,13 +65,10 @@ class Claim:
         owner: dict[str, Any] = OWNER.read(store, self._state_file)
         if owner.get("chief") == self._token:
             return
-        if owner and owner.get("chief") not in _released:
+        if owner and owner.get("chief") not in _tokens_here:
             raise SupersededError(
                 f"A newer chief (process {owner.get('pid')} on {owner.get('host')}) has taken over "
                 f"{redact(store.url)}, so this one (process {os.getpid()} on {socket.gethostname()}) saves "
                 "no more. Run one chief for each directory."
             )
         self.take(store)
-
-    def release(self) -> None:
-        _released.add(self._token)

@@ -6,6 +6,7 @@ import collections
 import contextlib
 import dataclasses
 import os
+import posixpath
 import re
 import shutil
 import threading
@@ -115,7 +116,7 @@ def examine(
 ) -> Verdict:
     """Reads the checkpoint through, or its `keys`, after downloading it if it is remote."""
     holder, name = catalog.holder(name)
-    prefix = holder.store.locate(name)
+    prefix = posixpath.join(holder.store.url, name)
     missing = holder.missing_files(name, in_part=keys is not None)
     if missing is not None:
         return Verdict(prefix, missing, is_missing=True)

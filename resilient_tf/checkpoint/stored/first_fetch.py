@@ -1,4 +1,4 @@
-"""Fills a new machine's working copies with the root's small files, before the script can look for them.
+"""Fills this machine's working copies with the root's small files, before the script can look for them.
 
 It runs as a program of its own, so that the script's process has not yet chosen credentials or started
 threads when the script begins. It imports no TensorFlow.
@@ -16,13 +16,14 @@ from typing import Iterator, Sequence
 from ...log import one_line
 from ...options import Options
 from ...storage.base import Store
-from ...storage.redaction import fit_to_show
+from ...storage.local import LocalStore
+from ...storage.redaction import fit_to_show, redact
 from ...storage.resolver import TEMPORARY, is_shared_folder, normalise, resolve
 from ...storage.stores import UnknownSchemeError, open_store
 from .names import SET_ASIDE
-from .notes import OWNER
+from .notes import COPY, LEDGER, OWNER
 from .scratch import scratch_in
-from .sync import Fetching, Sync
+from .sync import Sync
 
 _MOST_LISTINGS = 16
 _DEADLINE_SECS = 5.0
@@ -34,8 +35,17 @@ def fetch(options: Options, words: Sequence[str]) -> None:
     root = open_store(options.root, deadline_secs=_DEADLINE_SECS)
     for folder, owner in _run_directories(root, " ".join(words)):
         path = _local_path(owner, normalise(root.locate(folder)), root.url)
-        if path and not is_shared_folder(path) and not (os.path.exists(path) and os.listdir(path)):
-            Sync(path, root.at(root.locate(folder)), scratch_in(options.spool_dir)).run(Fetching.SMALL_FILES)
+        record = root.at(root.locate(folder))
+        if path and not is_shared_folder(path) and _stands_for(LocalStore(path), record, owner):
+            Sync(path, record, scratch_in(options.spool_dir), lambda *_: ()).fill()
+
+
+def _stands_for(local: Store, record: Store, owner: dict) -> bool:
+    """Whether the folder is empty, or has been a working copy of this very directory."""
+    entries = local.list()
+    ids = {COPY.read(local, each).get("directory_id") for each in COPY.state_files(entries)}
+    urls = {LEDGER.read(local, each).get("url") for each in LEDGER.state_files(entries)}
+    return not entries or (urls == {redact(record.url)} and (not ids or owner.get("directory_id") in ids))
 
 
 def _run_directories(root: Store, command: str) -> Iterator[tuple[str, dict]]:

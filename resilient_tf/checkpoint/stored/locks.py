@@ -18,10 +18,14 @@ def locked(descriptor: int, wait_secs: float) -> Iterator[bool]:
             time.sleep(0.01)
         yield not _is_held_by_another(descriptor)
     finally:
-        # A child that was forked meanwhile shares the lock, so closing would not release it.
-        with contextlib.suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
-        os.close(descriptor)
+        release(descriptor)
+
+
+def release(descriptor: int) -> None:
+    # A child that was forked meanwhile shares the lock, so closing would not release it.
+    with contextlib.suppress(OSError):
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
+    os.close(descriptor)
 
 
 def _is_held_by_another(descriptor: int) -> bool:

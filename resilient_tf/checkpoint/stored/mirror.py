@@ -8,10 +8,12 @@ import time
 
 from ...calls import spawn
 from ...log import logger, one_line
+from ...policy import RetryPolicy
 from ...storage.base import Store
 from ...storage.deadline import Deadline
-from ...storage.patient import will_pass
+from ...storage.patient import PatientStore, will_pass
 from ...storage.redaction import fit_to_show, redact
+from .catalog import Catalog
 from .scratch import Scratch
 from .sync import Fetching, Sync
 
@@ -31,7 +33,7 @@ class Mirror:
 
     def __init__(self, folder: str, record: Store, scratch: Scratch) -> None:
         self._folder, self._shown_url = folder, redact(record.url)
-        self._sync = Sync(folder, record, scratch)
+        self._sync = Sync(folder, record, scratch, _committed)
         self._users: dict[object, Fetching] = {}
         self._users_lock, self._pass_lock = threading.Lock(), threading.Lock()
         self._stopped = threading.Event()
@@ -94,6 +96,11 @@ class Mirror:
 
     def _warn(self, cause: str) -> None:
         logger.warning("Not every file in %s is in line with %s (%s).", self._folder, self._shown_url, cause)
+
+
+def _committed(record: Store, state_file: str) -> set[str]:
+    state = Catalog(PatientStore(record, RetryPolicy(give_up_after_secs=0)), state_file).state
+    return {*state.names, *state.times} if state else set()
 
 
 _mirrors: dict[tuple[int, str, str], Mirror] = {}

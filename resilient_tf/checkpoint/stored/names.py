@@ -15,7 +15,7 @@ SET_ASIDE = "set-aside"
 
 _SPARE = ".spare"
 _STEP = re.compile(r"-([0-9]+)(?:-\?{5}-of-[0-9]{5})?$")
-_BUNDLE_FILE = re.compile(r"(.+?)(?:\.index|\.data-[0-9]{5,}-of-[0-9]{5,})")
+_BUNDLE_FILE = re.compile(r"(.*?)(?:\.index|\.data-[0-9]{5,}-of-[0-9]{5,})")
 _V1_SHARD = re.compile(r"-[0-9]{5}(?=-of-[0-9]{5}$)")
 
 
@@ -61,7 +61,7 @@ def new_set_aside_folder() -> str:
 
 
 def bundle_of(filename: str) -> str | None:
-    """The checkpoint whose index or data this file is."""
+    """The checkpoint whose index or data this file is. A prefix that ends in a slash leaves it no name."""
     match = _BUNDLE_FILE.fullmatch(filename)
     return match.group(1) if match else None
 
@@ -76,4 +76,5 @@ def owner_of(filename: str) -> str:
     """The checkpoint that the file would belong to. One in the V1 format is named by a file or a pattern."""
     if filename.endswith(META):
         return filename[: -len(META)]
-    return bundle_of(filename) or _V1_SHARD.sub("-?????", filename)
+    bundle = bundle_of(filename)
+    return _V1_SHARD.sub("-?????", filename) if bundle is None else bundle

@@ -9,7 +9,7 @@ from typing import Any, Iterable, Mapping
 from ...errors import CheckpointDirUnreachableError
 from ...storage.base import Entry, Store
 from ...storage.redaction import redact
-from .names import PRIVATE_PREFIX
+from .names import INDEX, PRIVATE_PREFIX
 
 FORMAT = 2
 
@@ -61,3 +61,11 @@ JOURNAL = Note("journal")
 FINISHED = Note("finished")
 COPY = Note("copy")
 LEDGER = Note("ledger")
+
+
+def unchanged_copies(folder: Store, note: Mapping[str, Any]) -> list[str]:
+    """The copies in a `COPY` note. One that a script has written over since is the script's."""
+    installed = note.get("installed", {})
+    indexes = {name: folder.entry(name + INDEX) for name in installed}
+    rewritten = {name for name, index in indexes.items() if index and index.modified != installed[name]}
+    return [name for name in note.get("copies", ()) if name not in rewritten]

@@ -16,9 +16,10 @@ import re
 import shutil
 import time
 import uuid
-from typing import Any, Iterator
+from typing import Any, Callable, Collection, Iterator
 
 from ...log import logger
+from ...runtime.process import process
 from ...storage.base import Entry, Store, replacing
 from ...storage.local import LocalStore
 from ...storage.patient import will_pass
@@ -26,7 +27,7 @@ from ...storage.redaction import redact
 from ...storage.resolver import is_shared_folder
 from .locks import locked
 from .names import DEFAULT_STATE_FILE, META, SET_ASIDE, bundle_of, new_set_aside_folder, owner_of
-from .notes import COPY, LEDGER, OWNER
+from .notes import COPY, LEDGER, OWNER, unchanged_copies
 from .scratch import Scratch
 
 SMALL_BYTES = 64 << 20
@@ -35,6 +36,7 @@ _FILES = "files"
 _LOCK = ".resilient_tf.files.lock"
 _LOCK_WAIT_SECS = 30.0
 _TOUCH_SECS = 86400.0
+_BEING_FETCHED = "being fetched"
 _LOG = re.compile(r"events\.out\.tfevents\.|resilient_tf\.events\.")
 _TENSORFLOW_OUTPUT = re.compile(r"events\.out\.tfevents\.|graph\.pbtxt$")
 _NEVER_SHARED = re.compile(
@@ -67,50 +69,107 @@ class _File:
         return "/" not in self.name and bool(bundle_of(self.name) or self.name.endswith(META))
 
 
+class _BusyError(TimeoutError):
+    pass
+
+
+def _has_other_files(entries: list[Entry]) -> bool:
+    own = {SET_ASIDE, *OWNER.state_files(entries)}
+    others = (_File(each.name, None, each) for each in entries if not _NEVER_SHARED.search(each.name))
+    return any(each.name not in own and not each.is_checkpoint for each in others)
+
+
+def _is_start_of(part: str, whole: str) -> bool:
+    with open(part, "rb") as first, open(whole, "rb") as second:
+        return all(block == second.read(len(block)) for block in iter(lambda: first.read(1 << 20), b""))
+
+
 def _version(entry: Entry | None) -> list[Any] | None:
     return None if entry is None else [entry.size, entry.modified, entry.tag]
 
 
 class Sync:
-    """Committed checkpoints and `checkpoint` files are left to the publisher and the working copy."""
+    """Committed checkpoints and `checkpoint` files are left to the publisher and the working copy.
 
-    def __init__(self, folder: str, record: Store, scratch: Scratch) -> None:
+    `committed` gives the names that a `checkpoint` file of a record has had.
+    """
+
+    def __init__(
+        self, folder: str, record: Store, scratch: Scratch, committed: Callable[[Store, str], Collection[str]]
+    ) -> None:
         self._local, self._record, self._scratch = LocalStore(folder), record, scratch
+        self._committed = committed
         self._ledger: dict[str, list[Any]] = {}
-        self._seen: set[str] = set()
-        """What this process has had here. Only the loss of these is the script's doing."""
+        self._checked_at = 0.0
+        """When the ledger was last found to list only files that are here."""
+        self._nested: dict[str, Sync] = {}
         self._conflicts: set[str] = set()
         self._conflict_folder = new_set_aside_folder()
         self._touched_at = time.monotonic()
 
-    def run(self, fetching: Fetching, checkpoints: bool = True) -> None:
+    def run(self, fetching: Fetching, checkpoints: bool = True, wait_secs: float = _LOCK_WAIT_SECS) -> None:
         """Raises the first passing fault, or the last other one after it has seen to every file.
 
         Args:
             fetching: What comes from the record.
-            checkpoints: Whether those that nobody has committed are sent too.
+            checkpoints: Whether it covers those that nobody has committed, and the runs in subfolders.
+            wait_secs: How long it waits for another pass on this machine.
         """
         is_shared = is_shared_folder(self._local.url)
+        nested: set[str] = set()
         fetching = Fetching.NOTHING if is_shared else fetching
+        with self._keeping_ledger(wait_secs):
+            self._reconcile_all(self._files(fetching, is_shared, checkpoints, nested), fetching)
+        self._keep_from_cleaners()
+        self._nested = {name: self._nested.get(name) or self._sync_within(name) for name in nested}
+        for each in self._nested.values() if checkpoints else ():
+            with contextlib.suppress(_BusyError):
+                each.run(fetching, wait_secs=0)
+
+    def fill(self) -> None:
+        """Fetches the small files, and sends nothing. What is missing here afterwards, the script deleted."""
+        with self._keeping_ledger(_LOCK_WAIT_SECS):
+            files = self._files(Fetching.SMALL_FILES, False, True, set())
+            self._ledger = {each.name: self._ledger[each.name] for each in self._known(files) if each.here}
+            self._checked_at = time.time()
+            for file in files:
+                if file.there and _version(file.here) == self._ledger.get(file.name, [None])[0]:
+                    self._reconcile(file, Fetching.SMALL_FILES)
+
+    @contextlib.contextmanager
+    def _keeping_ledger(self, wait_secs: float) -> Iterator[None]:
         os.makedirs(self._local.url, exist_ok=True)
         descriptor = os.open(self._local.locate(_LOCK), os.O_RDWR | os.O_CREAT, 0o666)
-        with locked(descriptor, _LOCK_WAIT_SECS) as is_ours:
+        with locked(descriptor, wait_secs) as is_ours:
             if not is_ours:
-                raise TimeoutError("Another task on this machine is still sending these files")
+                raise _BusyError("Another task on this machine is still sending these files")
             stored = LEDGER.read(self._local, _FILES)
-            before = stored["files"] if stored.get("url") == redact(self._record.url) else {}
-            self._ledger = dict(before)
+            stored = stored if stored.get("url") == redact(self._record.url) else {}
+            before = stored.get("files", {}), stored.get("checked_at", 0.0)
+            self._ledger, self._checked_at = dict(before[0]), before[1]
             try:
-                self._reconcile_all(self._files(fetching, is_shared, checkpoints), fetching)
+                yield
             finally:
-                if self._ledger != before:
-                    LEDGER.write(self._local, _FILES, url=redact(self._record.url), files=self._ledger)
-        self._keep_from_cleaners()
+                if (self._ledger, self._checked_at) != before:
+                    self._write_ledger()
 
-    def _files(self, fetching: Fetching, is_shared: bool, checkpoints: bool) -> list[_File]:
+    def _write_ledger(self) -> None:
+        url = redact(self._record.url)
+        LEDGER.write(self._local, _FILES, url=url, files=self._ledger, checked_at=self._checked_at)
+
+    def _known(self, files: list[_File]) -> list[_File]:
+        return [each for each in files if each.name in self._ledger]
+
+    def _sync_within(self, name: str) -> Sync:
+        record = self._record.at(self._record.locate(name))
+        return Sync(self._local.locate(name), record, self._scratch, self._committed)
+
+    def _files(self, fetching: Fetching, is_shared: bool, checkpoints: bool, nested: set[str]) -> list[_File]:
         here, there = self._local.list(), self._record.list()
         own = {DEFAULT_STATE_FILE, *COPY.state_files(here), *OWNER.state_files(there)}
-        copies = {name for each in own for name in COPY.read(self._local, each).get("copies", ())}
+        copies = {
+            name for each in own for name in unchanged_copies(self._local, COPY.read(self._local, each))
+        }
 
         def is_ours(name: str) -> bool:
             if is_shared:
@@ -118,18 +177,18 @@ class Sync:
             return name not in (*own, SET_ASIDE) and not {owner_of(name), name.rpartition(".")[0]} & copies
 
         here, there = ([entry for entry in side if is_ours(entry.name)] for side in (here, there))
-        files = list(self._walk("", here, there, fetching))
+        files = list(self._walk("", here, there, fetching, nested))
         if fetching:
-            self._ledger = {each.name: self._ledger[each.name] for each in files if each.name in self._ledger}
-        return [
-            each
-            for each in files
-            if not each.is_checkpoint
-            or (checkpoints and (each.name in self._ledger or (each.here and not each.there)))
-        ]
+            self._ledger = {each.name: self._ledger[each.name] for each in self._known(files)}
+        unknown = [each for each in files if each.is_checkpoint and each.name not in self._ledger]
+        committed: set[str] = set()
+        if checkpoints and any(each.here and each.there for each in unknown):
+            committed.update(*(self._committed(self._record, each) for each in own))
+        left = {each.name for each in unknown if not each.here or owner_of(each.name) in committed}
+        return [each for each in files if each.name not in left and (checkpoints or not each.is_checkpoint)]
 
     def _walk(
-        self, folder: str, here: list[Entry], there: list[Entry], fetching: Fetching
+        self, folder: str, here: list[Entry], there: list[Entry], fetching: Fetching, nested: set[str]
     ) -> Iterator[_File]:
         sides = [{entry.name: entry for entry in side} for side in (here, there)]
         folders = {entry.name for entry in (*here, *there) if entry.is_folder}
@@ -146,45 +205,63 @@ class Sync:
                     yield _File(name, ours, theirs)
             elif all(each.is_folder for each in (ours, theirs) if each) and self._may_enter(path):
                 inside, beyond = self._local.list(name), self._record.list(name) if theirs else []
-                # A checkpoint directory within this one has a working copy of its own.
                 if not COPY.state_files(inside) and not OWNER.state_files(beyond):
-                    yield from self._walk(name, inside, beyond, fetching)
+                    yield from self._walk(name, inside, beyond, fetching, nested)
+                elif ours or _has_other_files(beyond):
+                    nested.add(name)  # A checkpoint directory within this one has a ledger of its own.
 
     def _may_enter(self, path: str) -> bool:
         is_readable = os.access(path, os.R_OK) or not os.path.exists(path)
         return is_readable and not os.path.islink(path) and path != self._record.url
 
     def _reconcile_all(self, files: list[_File], fetching: Fetching) -> None:
-        # When the run's own logs have gone too, the side was wiped, and is filled again from the other.
-        logs = [each for each in files if each.is_log and "/" not in each.name and each.name in self._ledger]
-        deletes = bool(fetching) and all(each.here and each.there for each in logs)
-        deletes = deletes and any(each.there for each in files)
+        began, deletions = time.time(), self._deletions(files) if fetching else set()
         failure: Exception | None = None
-        for file in files:
+        has_sent_all = True
+        for file in (each for each in files if each not in deletions):
             try:
-                self._reconcile(file, fetching, deletes and not file.is_log)
-            except FileNotFoundError as error:
-                failure = error if file.here and os.path.exists(self._local.locate(file.name)) else failure
+                self._reconcile(file, fetching)
             except Exception as error:
                 if will_pass(error):
                     raise
-                failure = error
+                is_gone = isinstance(error, FileNotFoundError) and not (
+                    file.here and os.path.exists(self._local.locate(file.name))
+                )
+                failure, has_sent_all = failure if is_gone else error, False
         if failure is not None:
             raise failure
+        if fetching and self._checked_at < process.started_at:
+            self._checked_at = max(began, process.started_at)
+        # Last, since a script deletes an export or a checkpoint only when it has written the next.
+        for file in sorted(deletions, key=lambda each: each.name) if has_sent_all else ():
+            self._delete(self._local if file.here else self._record, file.name)
 
-    def _reconcile(self, file: _File, fetching: Fetching, deletes: bool) -> None:
+    def _deletions(self, files: list[_File]) -> set[_File]:
+        """What one side has deleted, and the other has left as it was."""
+        known = self._known(files)
+        # When the run's own logs have gone too, the side was wiped, and is filled again from the other.
+        logs = [each for each in known if each.is_log and "/" not in each.name]
+        if not (all(each.here and each.there for each in logs) and any(each.there for each in files)):
+            return set()
+        # What went before this process began was not the script's doing.
+        is_checked = self._checked_at >= process.started_at
+
+        def is_deleted(file: _File) -> bool:
+            was_here, was_there = self._ledger[file.name]
+            if file.here is None:
+                return is_checked and _version(file.there) == was_there
+            return file.there is None and _version(file.here) == was_here
+
+        return {each for each in known if not each.is_log and is_deleted(each)}
+
+    def _reconcile(self, file: _File, fetching: Fetching) -> None:
         name, here, there = file.name, file.here, file.there
         was_here, was_there = self._ledger.get(name, (None, None))
         changed_here, changed_there = _version(here) != was_here, _version(there) != was_there
         if here is None:
-            if deletes and name in self._seen and not changed_there:
-                self._delete(self._record, name)
-            else:
-                self._fetch(file, fetching)
-            return
-        self._seen.add(name)
-        if there is None:
-            self._delete(self._local, name) if deletes and not changed_here else self._send(file)
+            self._fetch(file, fetching)
+        elif there is None:
+            self._send(file)
         elif file.is_log and here.size != there.size:
             self._send(file) if here.size > there.size else self._fetch(file, fetching)
         elif file.is_log:
@@ -208,7 +285,9 @@ class Sync:
     def _fetch(self, file: _File, fetching: Fetching) -> None:
         assert file.there is not None
         is_small = not file.is_log and file.there.size <= SMALL_BYTES
-        if file.is_checkpoint or fetching < (Fetching.SMALL_FILES if is_small else Fetching.EVERYTHING):
+        is_wanted = fetching >= (Fetching.SMALL_FILES if is_small else Fetching.EVERYTHING)
+        # A checkpoint is fetched when it is asked for. One that is here already is kept current, and whole.
+        if not (fetching and file.here if file.is_checkpoint else is_wanted):
             if file.here is None:
                 self._ledger.pop(file.name, None)
             return
@@ -221,24 +300,28 @@ class Sync:
         path = self._local.locate(file.name)
         if _version(self._local.entry(file.name)) != _version(file.here):
             return  # The script has just written it. The next pass sees a conflict.
-        if file.here is None or file.is_log:
+        if file.here is None or file.is_log or file.is_checkpoint:
             with replacing(path) as partial:
                 shutil.copyfile(download, partial)
         else:
-            shutil.copyfile(download, path)  # In place, since the script may hold it open.
+            # In place, since the script may hold it open. If that is cut short, the next pass has to know.
+            self._ledger[file.name] = [_BEING_FETCHED, None]
+            self._write_ledger()
+            shutil.copyfile(download, path)
         if file.there.modified is not None:
             os.utime(path, (time.time(), file.there.modified))
         self._ledger[file.name] = [_version(self._local.entry(file.name)), _version(file.there)]
-        self._seen.add(file.name)
 
     def _resolve(self, file: _File, fetching: Fetching) -> None:
-        """Both sides have written it. The later write wins, as on one disk, and the other is kept."""
+        """Both sides have written it. The later wins, as on one disk, and the other is kept."""
         assert file.here is not None and file.there is not None
         path = self._local.locate(file.name)
         with self._temporary() as download:
             self._record.download(file.name, download)
             if filecmp.cmp(path, download, shallow=False):
                 self._ledger[file.name] = [_version(file.here), _version(file.there)]
+            elif self._ledger.get(file.name, [None])[0] == _BEING_FETCHED and _is_start_of(path, download):
+                self._install(file, download)
             elif (file.there.modified or 0.0) <= (file.here.modified or 0.0):
                 self._keep_aside(file.name, download)
                 self._send(file)
@@ -258,7 +341,7 @@ class Sync:
         self._conflicts.add(name)
         if is_first:
             logger.warning(
-                "%s was written here and by another task. The later version stays, and the other is in %s.",
+                "%s was written here and by another task. One version stays, and the other is in %s.",
                 self._local.locate(name),
                 redact(self._record.locate(target)),
             )
@@ -266,7 +349,6 @@ class Sync:
     def _delete(self, store: Store, name: str) -> None:
         store.remove(name)
         del self._ledger[name]
-        self._seen.discard(name)
         other = self._record if store is self._local else self._local
         folder = posixpath.dirname(name)
         # An empty folder would still pass for an export.

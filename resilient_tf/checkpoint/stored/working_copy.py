@@ -17,7 +17,7 @@ from ...storage.redaction import redact
 from .catalog import Catalog
 from .locks import locked
 from .names import INDEX, is_elsewhere, owner_of
-from .notes import COPY, JOURNAL
+from .notes import COPY, JOURNAL, unchanged_copies
 from .publisher import Publisher
 from .state import State, is_renamed
 
@@ -134,7 +134,8 @@ class WorkingCopy:
                 self._store.locate(self._state_file),
                 self._url,
             )
-        note = {**note, "copies": sorted({*note.get("copies", ()), name})}
+        installed = {each: when for each, when in note.get("installed", {}).items() if each != name}
+        note = {**note, "copies": sorted({*note.get("copies", ()), name}), "installed": installed}
         self._write_note(note)
         if files:
             self._store.remove(name + INDEX)
@@ -145,7 +146,13 @@ class WorkingCopy:
             else:
                 self._store.upload(content, name + suffix)
         times = {**note.get("times", {}), name: state.times.get(name)}
-        self._write_note(note, times=times, saving=note.get("saving", False) and not is_newest)
+        index = self._store.entry(name + INDEX)
+        self._write_note(
+            note,
+            times=times,
+            installed={**installed, name: index and index.modified},
+            saving=note.get("saving", False) and not is_newest,
+        )
         if is_newest:
             self._name_as_newest(name, state)
 
@@ -186,6 +193,7 @@ class WorkingCopy:
             copies=sorted(kept.intersection(note.get("copies", ()))),
             imported=sorted(kept.intersection(note.get("imported", ()))),
             times={name: when for name, when in note.get("times", {}).items() if name in kept},
+            installed={name: when for name, when in note.get("installed", {}).items() if name in kept},
         )
 
     def _belongs_to(
@@ -236,7 +244,8 @@ class WorkingCopy:
         )
 
     def _note(self) -> dict[str, Any]:
-        return COPY.read(self._store, self._state_file)
+        note = COPY.read(self._store, self._state_file)
+        return {**note, "copies": unchanged_copies(self._store, note)} if "copies" in note else note
 
     def _write_note(self, note: Mapping[str, Any], **changes: Any) -> None:
         COPY.write(self._store, self._state_file, **{**note, **changes})
