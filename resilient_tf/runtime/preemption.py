@@ -30,7 +30,7 @@ class _Listener:
         self.received = threading.Event()
         self.was_signalled = False
         """Also true if the script has since set a handler of its own, and so deals with it."""
-        self._saved = threading.Event()
+        self.saved = threading.Event()
         self._chained = threading.Lock()
         self._read_end, self._write_end = os.pipe()
         os.set_blocking(self._write_end, False)
@@ -56,7 +56,7 @@ class _Listener:
         os.close(write_end)
 
     def _handle(self, number: int, frame: Any) -> None:
-        if not self._saved.is_set():
+        if not self.saved.is_set():
             # The main thread may hold locks that the save needs, so it must not wait here.
             with contextlib.suppress(OSError):
                 os.write(self._write_end, b"\0")
@@ -99,7 +99,7 @@ class _Listener:
                 logger.error("The save after SIGTERM took more than preemption_grace_secs (%g).", grace_secs)
             except Exception as error:
                 logger.error("The save after SIGTERM failed (%s).", one_line(error))
-        self._saved.set()
+        self.saved.set()
         if self.is_installed:
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
             deadline = time.monotonic() + (_RESPONSE_SECS if self.savers else _RESPONSE_SECS / 10)
@@ -112,7 +112,7 @@ class _Listener:
     def _outlast(self) -> None:
         """The script may reach its end, or swallow our SystemExit, while the save goes on."""
         if self.received.is_set():
-            self._saved.wait()
+            self.saved.wait()
             self._chain(None)
             _exit()
 
@@ -162,6 +162,12 @@ def unregister(owner: object) -> None:
         _listener.savers.pop(owner, None)
         if not _listener.savers and not _for_good and _on_main_thread():
             _forget()
+
+
+def wait_for_saves() -> None:
+    """After SIGTERM, a script that ends must not take down what they still use."""
+    if _listener is not None and _listener.received.is_set():
+        _listener.saved.wait()
 
 
 def received() -> bool:

@@ -42,6 +42,7 @@ class Process:
                 task(self.error or getattr(sys, "last_value", None))
             except Exception as failure:
                 logger.error("%s", failure)
+        preemption.wait_for_saves()
 
 
 process = Process()

@@ -1,8 +1,4 @@
-"""One pass that brings a working copy's other files and the record's into line. It imports no TensorFlow.
-
-A ledger in the working copy holds how each file looked on both sides when they last agreed. That tells
-which side has changed it since.
-"""
+"""One pass that brings a working copy's other files and the record's into line. It imports no TensorFlow."""
 
 from __future__ import annotations
 
@@ -16,27 +12,23 @@ import re
 import shutil
 import time
 import uuid
-from typing import Any, Callable, Collection, Iterator
+from typing import Callable, Collection, Iterator
 
 from ...log import logger
-from ...runtime.process import process
 from ...storage.base import Entry, Store, replacing
 from ...storage.local import LocalStore
 from ...storage.patient import will_pass
 from ...storage.redaction import redact
 from ...storage.resolver import is_shared_folder
-from .locks import locked
+from .ledger import BusyError, Ledger, version
 from .names import DEFAULT_STATE_FILE, META, SET_ASIDE, bundle_of, new_set_aside_folder, owner_of
-from .notes import COPY, LEDGER, OWNER, unchanged_copies
+from .notes import COPY, OWNER, unchanged_copies
 from .scratch import Scratch
 
 SMALL_BYTES = 64 << 20
 
-_FILES = "files"
-_LOCK = ".resilient_tf.files.lock"
 _LOCK_WAIT_SECS = 30.0
 _TOUCH_SECS = 86400.0
-_BEING_FETCHED = "being fetched"
 _LOG = re.compile(r"events\.out\.tfevents\.|resilient_tf\.events\.")
 _TENSORFLOW_OUTPUT = re.compile(r"events\.out\.tfevents\.|graph\.pbtxt$")
 _NEVER_SHARED = re.compile(
@@ -69,10 +61,6 @@ class _File:
         return "/" not in self.name and bool(bundle_of(self.name) or self.name.endswith(META))
 
 
-class _BusyError(TimeoutError):
-    pass
-
-
 def _has_other_files(entries: list[Entry]) -> bool:
     own = {SET_ASIDE, *OWNER.state_files(entries)}
     others = (_File(each.name, None, each) for each in entries if not _NEVER_SHARED.search(each.name))
@@ -82,10 +70,6 @@ def _has_other_files(entries: list[Entry]) -> bool:
 def _is_start_of(part: str, whole: str) -> bool:
     with open(part, "rb") as first, open(whole, "rb") as second:
         return all(block == second.read(len(block)) for block in iter(lambda: first.read(1 << 20), b""))
-
-
-def _version(entry: Entry | None) -> list[Any] | None:
-    return None if entry is None else [entry.size, entry.modified, entry.tag]
 
 
 class Sync:
@@ -99,9 +83,7 @@ class Sync:
     ) -> None:
         self._local, self._record, self._scratch = LocalStore(folder), record, scratch
         self._committed = committed
-        self._ledger: dict[str, list[Any]] = {}
-        self._checked_at = 0.0
-        """When the ledger was last found to list only files that are here."""
+        self._ledger = Ledger(self._local, record.url)
         self._nested: dict[str, Sync] = {}
         self._conflicts: set[str] = set()
         self._conflict_folder = new_set_aside_folder()
@@ -118,47 +100,23 @@ class Sync:
         is_shared = is_shared_folder(self._local.url)
         nested: set[str] = set()
         fetching = Fetching.NOTHING if is_shared else fetching
-        with self._keeping_ledger(wait_secs):
+        with self._ledger.opened(wait_secs):
             self._reconcile_all(self._files(fetching, is_shared, checkpoints, nested), fetching)
         self._keep_from_cleaners()
         self._nested = {name: self._nested.get(name) or self._sync_within(name) for name in nested}
         for each in self._nested.values() if checkpoints else ():
-            with contextlib.suppress(_BusyError):
+            with contextlib.suppress(BusyError):
                 each.run(fetching, wait_secs=0)
 
     def fill(self) -> None:
         """Fetches the small files, and sends nothing. What is missing here afterwards, the script deleted."""
-        with self._keeping_ledger(_LOCK_WAIT_SECS):
+        with self._ledger.opened(_LOCK_WAIT_SECS):
             files = self._files(Fetching.SMALL_FILES, False, True, set())
-            self._ledger = {each.name: self._ledger[each.name] for each in self._known(files) if each.here}
-            self._checked_at = time.time()
+            self._ledger.keep_only(each.name for each in files if each.here)
+            self._ledger.note_checked()
             for file in files:
-                if file.there and _version(file.here) == self._ledger.get(file.name, [None])[0]:
+                if file.there and self._ledger.is_same_here(file.name, file.here):
                     self._reconcile(file, Fetching.SMALL_FILES)
-
-    @contextlib.contextmanager
-    def _keeping_ledger(self, wait_secs: float) -> Iterator[None]:
-        os.makedirs(self._local.url, exist_ok=True)
-        descriptor = os.open(self._local.locate(_LOCK), os.O_RDWR | os.O_CREAT, 0o666)
-        with locked(descriptor, wait_secs) as is_ours:
-            if not is_ours:
-                raise _BusyError("Another task on this machine is still sending these files")
-            stored = LEDGER.read(self._local, _FILES)
-            stored = stored if stored.get("url") == redact(self._record.url) else {}
-            before = stored.get("files", {}), stored.get("checked_at", 0.0)
-            self._ledger, self._checked_at = dict(before[0]), before[1]
-            try:
-                yield
-            finally:
-                if (self._ledger, self._checked_at) != before:
-                    self._write_ledger()
-
-    def _write_ledger(self) -> None:
-        url = redact(self._record.url)
-        LEDGER.write(self._local, _FILES, url=url, files=self._ledger, checked_at=self._checked_at)
-
-    def _known(self, files: list[_File]) -> list[_File]:
-        return [each for each in files if each.name in self._ledger]
 
     def _sync_within(self, name: str) -> Sync:
         record = self._record.at(self._record.locate(name))
@@ -179,7 +137,7 @@ class Sync:
         here, there = ([entry for entry in side if is_ours(entry.name)] for side in (here, there))
         files = list(self._walk("", here, there, fetching, nested))
         if fetching:
-            self._ledger = {each.name: self._ledger[each.name] for each in self._known(files)}
+            self._ledger.keep_only(each.name for each in files)
         unknown = [each for each in files if each.is_checkpoint and each.name not in self._ledger]
         committed: set[str] = set()
         if checkpoints and any(each.here and each.there for each in unknown):
@@ -215,7 +173,7 @@ class Sync:
         return is_readable and not os.path.islink(path) and path != self._record.url
 
     def _reconcile_all(self, files: list[_File], fetching: Fetching) -> None:
-        began, deletions = time.time(), self._deletions(files) if fetching else set()
+        deletions = self._deletions(files) if fetching else set()
         failure: Exception | None = None
         has_sent_all = True
         for file in (each for each in files if each not in deletions):
@@ -230,34 +188,31 @@ class Sync:
                 failure, has_sent_all = failure if is_gone else error, False
         if failure is not None:
             raise failure
-        if fetching and self._checked_at < process.started_at:
-            self._checked_at = max(began, process.started_at)
+        if fetching and not self._ledger.is_checked:
+            self._ledger.note_checked()
         # Last, since a script deletes an export or a checkpoint only when it has written the next.
         for file in sorted(deletions, key=lambda each: each.name) if has_sent_all else ():
             self._delete(self._local if file.here else self._record, file.name)
 
     def _deletions(self, files: list[_File]) -> set[_File]:
         """What one side has deleted, and the other has left as it was."""
-        known = self._known(files)
+        known = [each for each in files if each.name in self._ledger]
         # When the run's own logs have gone too, the side was wiped, and is filled again from the other.
         logs = [each for each in known if each.is_log and "/" not in each.name]
         if not (all(each.here and each.there for each in logs) and any(each.there for each in files)):
             return set()
-        # What went before this process began was not the script's doing.
-        is_checked = self._checked_at >= process.started_at
 
         def is_deleted(file: _File) -> bool:
-            was_here, was_there = self._ledger[file.name]
             if file.here is None:
-                return is_checked and _version(file.there) == was_there
-            return file.there is None and _version(file.here) == was_here
+                return self._ledger.is_checked and self._ledger.is_same_there(file.name, file.there)
+            return file.there is None and self._ledger.is_same_here(file.name, file.here)
 
         return {each for each in known if not each.is_log and is_deleted(each)}
 
     def _reconcile(self, file: _File, fetching: Fetching) -> None:
         name, here, there = file.name, file.here, file.there
-        was_here, was_there = self._ledger.get(name, (None, None))
-        changed_here, changed_there = _version(here) != was_here, _version(there) != was_there
+        changed_here = not self._ledger.is_same_here(name, here)
+        changed_there = not self._ledger.is_same_there(name, there)
         if here is None:
             self._fetch(file, fetching)
         elif there is None:
@@ -265,7 +220,7 @@ class Sync:
         elif file.is_log and here.size != there.size:
             self._send(file) if here.size > there.size else self._fetch(file, fetching)
         elif file.is_log:
-            self._ledger[name] = [_version(here), _version(there)]
+            self._ledger.note_agreement(name, here, there)
         elif changed_here and changed_there:
             self._resolve(file, fetching)
         elif changed_here:
@@ -280,7 +235,7 @@ class Sync:
             if file.is_log and file.there and os.path.getsize(still) < file.there.size:
                 return
             self._record.upload(still, file.name)
-        self._ledger[file.name] = [_version(file.here), _version(self._record.entry(file.name))]
+        self._ledger.note_agreement(file.name, file.here, self._record.entry(file.name))
 
     def _fetch(self, file: _File, fetching: Fetching) -> None:
         assert file.there is not None
@@ -289,7 +244,7 @@ class Sync:
         # A checkpoint is fetched when it is asked for. One that is here already is kept current, and whole.
         if not (fetching and file.here if file.is_checkpoint else is_wanted):
             if file.here is None:
-                self._ledger.pop(file.name, None)
+                self._ledger.forget(file.name)
             return
         with self._temporary() as download:
             self._record.download(file.name, download)
@@ -298,19 +253,18 @@ class Sync:
     def _install(self, file: _File, download: str) -> None:
         assert file.there is not None
         path = self._local.locate(file.name)
-        if _version(self._local.entry(file.name)) != _version(file.here):
+        if version(self._local.entry(file.name)) != version(file.here):
             return  # The script has just written it. The next pass sees a conflict.
         if file.here is None or file.is_log or file.is_checkpoint:
             with replacing(path) as partial:
                 shutil.copyfile(download, partial)
         else:
-            # In place, since the script may hold it open. If that is cut short, the next pass has to know.
-            self._ledger[file.name] = [_BEING_FETCHED, None]
-            self._write_ledger()
+            # In place, since the script may hold it open.
+            self._ledger.note_fetch_in_place(file.name)
             shutil.copyfile(download, path)
         if file.there.modified is not None:
             os.utime(path, (time.time(), file.there.modified))
-        self._ledger[file.name] = [_version(self._local.entry(file.name)), _version(file.there)]
+        self._ledger.note_agreement(file.name, self._local.entry(file.name), file.there)
 
     def _resolve(self, file: _File, fetching: Fetching) -> None:
         """Both sides have written it. The later wins, as on one disk, and the other is kept."""
@@ -319,8 +273,8 @@ class Sync:
         with self._temporary() as download:
             self._record.download(file.name, download)
             if filecmp.cmp(path, download, shallow=False):
-                self._ledger[file.name] = [_version(file.here), _version(file.there)]
-            elif self._ledger.get(file.name, [None])[0] == _BEING_FETCHED and _is_start_of(path, download):
+                self._ledger.note_agreement(file.name, file.here, file.there)
+            elif self._ledger.was_being_fetched(file.name) and _is_start_of(path, download):
                 self._install(file, download)
             elif (file.there.modified or 0.0) <= (file.here.modified or 0.0):
                 self._keep_aside(file.name, download)
@@ -329,7 +283,7 @@ class Sync:
                 self._keep_aside(file.name, path)
                 self._install(file, download)
             else:
-                self._ledger[file.name] = [_version(file.here), _version(file.there)]
+                self._ledger.note_agreement(file.name, file.here, file.there)
 
     def _keep_aside(self, name: str, source: str) -> None:
         """Only the first and the latest, since two tasks may overwrite each other for a month."""
@@ -348,7 +302,7 @@ class Sync:
 
     def _delete(self, store: Store, name: str) -> None:
         store.remove(name)
-        del self._ledger[name]
+        self._ledger.forget(name)
         other = self._record if store is self._local else self._local
         folder = posixpath.dirname(name)
         # An empty folder would still pass for an export.
