@@ -187,13 +187,16 @@ class Lifecycle:
 
     def _refuse_if_undone(self) -> None:
         observer = self._parts.observer
-        reached = observer.undone_last_step if observer.steps_undone == self._unnoticed_undone else None
-        step = self._read_step() if reached is not None and self._owns_run else None
-        if reached is not None and step is not None and step < reached:
+        if not self._owns_run or observer.steps_undone != self._unnoticed_undone:
+            return
+        reached = observer.undone_last_step
+        step = None if reached is None else self._read_step()
+        if observer.is_last_update_undone or (reached is not None and step is not None and step < reached):
+            how_far = "" if step is None else f" from step {reached} to {step}"
             raise RecoveryFailedError(
-                f"A lost parameter server took the run back from step {reached} to {step} after the last "
-                f"step of {self._job.where}, so the run has not finished. Start this task again, and it "
-                "trains on from there."
+                f"A lost parameter server took the run back{how_far} after the last step of "
+                f"{self._job.where}, so the run has not finished. Start this task again, and it trains on "
+                "from there."
             )
 
     def _close_at_end(self, error: BaseException | None) -> None:

@@ -42,7 +42,10 @@ class Observer:
         self.writes = self.state_writes = 0
         """Runs that wrote any variable, and those after set-up that wrote more than local ones."""
         self.steps_undone = 0
-        """How far faults have taken the global step back, in all."""
+        """How far faults have taken the global step back, in all. With none, this task's updates count."""
+        self.state_writes_captured = 0
+        """How many of `state_writes` the newest snapshot holds."""
+        self._state_writes_at_rollback: int | None = None
         self.before_other_write: Callable[[], None] = lambda: None
         """Called before a run that changes the state and is not a step."""
         self._rolled_back: tuple[int, int] | None = None
@@ -129,11 +132,19 @@ class Observer:
     def start_from(self, step: int | None, after_fault: bool = False) -> None:
         """Takes in the step that a load or a new session has found."""
         if not after_fault:
-            self.steps_undone, self._rolled_back = 0, None
+            self.steps_undone, self._rolled_back, self._state_writes_at_rollback = 0, None, None
+        elif self._model.step is None and self.state_writes > self.state_writes_captured:
+            self.steps_undone += self.state_writes - self.state_writes_captured
+            self._state_writes_at_rollback = self.state_writes
         elif step is not None and self.step is not None and step < self.step:
             self.steps_undone += self.step - step
             self._rolled_back = max(self.step, self.undone_last_step or 0), self.steps_made
-        self.step = step
+        self.step, self.state_writes_captured = step, self.state_writes
+
+    @property
+    def is_last_update_undone(self) -> bool:
+        """For a model with no global step."""
+        return self._state_writes_at_rollback == self.state_writes
 
     @property
     def undone_last_step(self) -> int | None:

@@ -223,7 +223,7 @@ class Snapshots:
                 began, serial = self._now(), self.next_serial()
                 # With the gate closed, only a step that was already in flight can end meanwhile.
                 for _ in range(2):
-                    passed = gate.passed
+                    passed, state_writes = gate.passed, self._observer.state_writes
                     files.close()
                     capture = Capture(link, self._job.slicer, self._job.model.step, optional)
                     writers = [files.enter_context(BundleWriter(os.path.join(folder, "model")))]
@@ -251,6 +251,7 @@ class Snapshots:
         self._confirm(link)
         if is_snapshot:
             snapshot.seal()
+            self._observer.state_writes_captured = state_writes
             self._record(link, began, streams)
         return snapshot
 
