@@ -57,6 +57,8 @@ def test_a_moved_or_copied_directory_reads_its_own_files(tmp_path, how, version)
 
 def test_a_path_that_leads_nowhere_is_named(folder, tmp_path):
     point(folder, tmp_path / "gone" / "model.ckpt-1")
+    assert latest_checkpoint(folder) is None
+    (tmp_path / "gone").mkdir()  # TensorFlow 1.15 raises if the folder has gone too.
     assert latest_checkpoint(folder) is tf.train.latest_checkpoint(str(folder)) is None
     with pytest.raises(CheckpointCorruptError, match="gone/model"):
         resumed(folder)
