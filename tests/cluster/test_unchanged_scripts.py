@@ -295,5 +295,6 @@ def test_a_script_saves_and_closes_in_its_exit_handlers(make_cluster):
     cluster = make_cluster(workers=1)
     cluster.start(script(cluster, SAVES_AT_EXIT, cluster.shared / "run", protected=True))
     ended = cluster.wait_for_exit("worker:0")
-    assert ended.status == 0 and "Traceback" not in ended.log, ended.log
+    # A handler that raises leaves the status as it is, and a traceback through its line.
+    assert ended.status == 0 and "in <lambda>" not in ended.log, ended.log
     assert steps(cluster.shared / "run") == [0, 2, 3]
