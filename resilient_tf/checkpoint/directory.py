@@ -124,7 +124,7 @@ class RunDirectory:
             FINISHED.remove(self._hasty_store(_PROBE_SECS), place.state_file)
             self._publisher(place.store(self._cancelled)).clear_debris()
             self.is_claimed, self._is_finished = True, False
-        _writers[os.getpid(), self.url, place.state_file] = self
+        _writers[_writer_key(place)] = self
 
     def record(self) -> Record:
         catalog = self._catalog()
@@ -301,7 +301,7 @@ class RunDirectory:
     def close(self) -> None:
         """Interrupts, and ends the sharing after one more pass. `commit` still works."""
         self.interrupt()
-        key = (os.getpid(), self.url, self.state_file)
+        key = _writer_key(self._place)
         if _writers.get(key) is self:
             del _writers[key]
         if self._fetching is not None:
@@ -357,8 +357,8 @@ class RunDirectory:
                 with contextlib.suppress(CheckpointDirUnreachableError):
                     self._publisher(self._hasty_store()).sweep()
             raise
-        if (os.getpid(), self.url, state_file) in _writers:
-            _writers[os.getpid(), self.url, state_file] = self
+        if _writer_key(self._place) in _writers:
+            _writers[_writer_key(self._place)] = self
         self._commits += 1
         self._damaged.discard(commit.name)
         if self._is_finished:
@@ -436,8 +436,12 @@ def _uploads(store: PatientStore, files: dict[str, str], prefix: str) -> Source:
     return Source(sizes, lambda suffix, filename: store.upload_unless_cancelled(files[suffix], filename))
 
 
+def _writer_key(place: Place) -> tuple[int, str, str]:
+    return os.getpid(), place.url, place.state_file
+
+
 def newest_of_writer(place: Place) -> str | None:
     """The newest checkpoint in the working copy, if this process is the chief and so knows it already."""
-    writer = _writers.get((os.getpid(), place.url, place.state_file))
+    writer = _writers.get(_writer_key(place))
     prefix = writer._newest_prefix if writer else None
     return prefix if prefix and os.path.exists(prefix + INDEX) else None

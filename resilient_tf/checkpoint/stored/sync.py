@@ -60,6 +60,15 @@ class _File:
     def is_checkpoint(self) -> bool:
         return "/" not in self.name and bool(bundle_of(self.name) or self.name.endswith(META))
 
+    def is_wanted(self, fetching: Fetching) -> bool:
+        """Whether the record's version is to be fetched."""
+        assert self.there is not None
+        if self.is_checkpoint:
+            # It is fetched when it is asked for. One that is here already is kept current, and whole.
+            return bool(fetching and self.here)
+        is_small = not self.is_log and self.there.size <= SMALL_BYTES
+        return fetching >= (Fetching.SMALL_FILES if is_small else Fetching.EVERYTHING)
+
 
 def _has_other_files(entries: list[Entry]) -> bool:
     own = {SET_ASIDE, *OWNER.state_files(entries)}
@@ -238,11 +247,7 @@ class Sync:
         self._ledger.note_agreement(file.name, file.here, self._record.entry(file.name))
 
     def _fetch(self, file: _File, fetching: Fetching) -> None:
-        assert file.there is not None
-        is_small = not file.is_log and file.there.size <= SMALL_BYTES
-        is_wanted = fetching >= (Fetching.SMALL_FILES if is_small else Fetching.EVERYTHING)
-        # A checkpoint is fetched when it is asked for. One that is here already is kept current, and whole.
-        if not (fetching and file.here if file.is_checkpoint else is_wanted):
+        if not file.is_wanted(fetching):
             if file.here is None:
                 self._ledger.forget(file.name)
             return
