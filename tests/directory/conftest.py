@@ -1,5 +1,7 @@
 import pytest
 
+from resilient_tf.checkpoint import sharing
+from resilient_tf.checkpoint.stored import mirror
 from tests.stores import any_url, bare_url, gcs_url, s3_url  # noqa: F401
 
 from .support import chief
@@ -7,9 +9,13 @@ from .support import chief
 
 @pytest.fixture(autouse=True)
 def _chiefs_are_closed():
+    """A mirror that outlived its test would take the faults that a later one sets up."""
+    earlier = set(mirror._mirrors)
     yield
     while chief.opened:
         chief.opened.pop().close()
+    sharing.stop_sharing_all()
+    assert [key for key, each in mirror._mirrors.items() if each._users and key not in earlier] == []
 
 
 @pytest.fixture

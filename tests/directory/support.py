@@ -24,9 +24,10 @@ def options(give_up_after_secs=10.0, **fields):
 
 def chief(path, latest_filename=None, **fields):
     directory = RunDirectory(path, options(**fields), latest_filename)
+    # First, since one that fails to open may have started its mirror.
+    chief.opened.append(directory)
     directory.open_for_writing()
     directory.retentions = {}
-    chief.opened.append(directory)
     return directory
 
 
