@@ -12,12 +12,12 @@ if TYPE_CHECKING:
     from . import debug, errors, hooks, slim, testing
     from .checkpoint.lookup import checkpoints_iterator, latest_checkpoint
     from .cluster.ps_exit import join_until_finished
-    from .monitored import ResilientMonitoredSession
+    from .frontends.install import install
+    from .frontends.monitored import ResilientMonitoredSession
+    from .frontends.supervisor import Supervisor
     from .options import Options
-    from .patching import install
     from .policy import RetryPolicy
     from .storage.resolver import resolve_checkpoint_dir
-    from .supervisor import Supervisor
 
 __version__ = "0.1.0"
 
@@ -40,11 +40,11 @@ __all__ = [
 
 _HOMES = {
     "Options": "options",
-    "ResilientMonitoredSession": "monitored",
+    "ResilientMonitoredSession": "frontends.monitored",
     "RetryPolicy": "policy",
-    "Supervisor": "supervisor",
+    "Supervisor": "frontends.supervisor",
     "checkpoints_iterator": "checkpoint.lookup",
-    "install": "patching",
+    "install": "frontends.install",
     "join_until_finished": "cluster.ps_exit",
     "latest_checkpoint": "checkpoint.lookup",
     "resolve_checkpoint_dir": "storage.resolver",

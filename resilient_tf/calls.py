@@ -9,10 +9,23 @@ import queue
 import threading
 import time
 from concurrent import futures
-from typing import Any, Callable, Iterator
+from typing import Any, Callable
 
 _IDLE_HELPER_SECS = 5.0
 _SETTLE_SECS = 2.0
+
+
+class ConnectionLost(Exception):
+    """Why a connection is in doubt, or was given up. Every call that it ends raises it."""
+
+    def __init__(
+        self, cause: str, where: str = "", since: float | None = None, needs_new_session: bool = False
+    ) -> None:
+        super().__init__(cause)
+        self.cause = cause
+        self.where = where
+        self.since = time.monotonic() if since is None else since
+        self.needs_new_session = needs_new_session
 
 
 class Call(futures.Future):
@@ -21,11 +34,12 @@ class Call(futures.Future):
     A standard executor would not do: it joins its threads at exit, and ours may never return.
     """
 
-    def __init__(self, work: Callable[[], Any], background: bool = False) -> None:
+    def __init__(self, work: Callable[[], Any]) -> None:
         super().__init__()
         self._work = work
         self._undecided = threading.Lock()
-        self.background = background
+        self._unsettled = threading.Lock()
+        self._unsettled.acquire()
         self.started = time.monotonic()
 
     def start(self) -> Call:
@@ -41,6 +55,11 @@ class Call(futures.Future):
         """Does the work on this thread."""
         self._settle(*self._outcome())
         return self
+
+    def outcome(self) -> Any:
+        """`result()` for the one thread that started it, at a fraction of the cost. Every step pays this."""
+        self._unsettled.acquire()
+        return self.result()
 
     def abort(self, error: BaseException) -> None:
         self._settle(None, error)
@@ -58,6 +77,7 @@ class Call(futures.Future):
     def _settle(self, value: Any, error: BaseException | None) -> None:
         if self._undecided.acquire(False):
             self.set_result(value) if error is None else self.set_exception(error)
+            self._unsettled.release()
 
     def _perform(self, inbox: queue.SimpleQueue[Call]) -> None:
         value, error = self._outcome()
@@ -105,24 +125,6 @@ def _settle() -> None:
             while True:
                 _idle_helpers.pop().put(_dismissal)
         time.sleep(0.005)
-
-
-class ThreadFlag:
-    """True on each thread that is inside `raised()`."""
-
-    def __init__(self) -> None:
-        self._threads: set[int] = set()
-
-    def __bool__(self) -> bool:
-        return threading.get_ident() in self._threads
-
-    @contextlib.contextmanager
-    def raised(self) -> Iterator[None]:
-        self._threads.add(threading.get_ident())
-        try:
-            yield
-        finally:
-            self._threads.discard(threading.get_ident())
 
 
 def in_parallel(jobs: list[Callable[[], Any]]) -> list[Any]:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import threading
 import time
 from typing import Callable, Iterable
 
+from .calls import spawn
 from .log import logger, one_line
 
 START = "start"
@@ -15,6 +17,9 @@ PROGRESS = "progress"
 CHECKPOINT = "checkpoint"
 SAVE_FAILED = "save_failed"
 END = "end"
+
+_PROMPT_SECS = 0.05
+_LAST_EVENT_SECS = 10.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,3 +74,32 @@ class EventStream:
                         logger.warning(
                             "The event sink %r failed (%s). Training goes on.", sink, one_line(error)
                         )
+
+
+class BackgroundSink:
+    """Gives a user's sink a thread of its own, so that a slow one holds up nothing but later events."""
+
+    def __init__(self, sink: Sink) -> None:
+        self._stream = EventStream([sink])
+        self._pending: collections.deque[Event] = collections.deque()
+        self._changed = threading.Condition()
+
+    def __call__(self, event: Event) -> None:
+        with self._changed:
+            is_idle = not self._pending
+            if is_idle or event.kind != PROGRESS:
+                self._pending.append(event)
+            if is_idle:
+                spawn("events", self._deliver)
+            # A quick sink has seen each event by the time that the script goes on.
+            patience = _LAST_EVENT_SECS if event.kind == END else _PROMPT_SECS if is_idle else 0
+            self._changed.wait_for(lambda: not self._pending, patience)
+
+    def _deliver(self) -> None:
+        while True:
+            self._stream.emit(self._pending[0])
+            with self._changed:
+                self._pending.popleft()
+                self._changed.notify_all()
+                if not self._pending:
+                    return

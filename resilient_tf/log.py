@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import re
 import time
+from typing import Callable
 
 logger = logging.getLogger("resilient_tf")
 
@@ -42,16 +43,26 @@ def one_line(error: BaseException, limit: int = 300) -> str:
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 
+class Warnings:
+    def __init__(self) -> None:
+        self._given: set[object] = set()
+
+    def once(self, topic: object, message: str) -> None:
+        if topic not in self._given:
+            self._given.add(topic)
+            logger.warning("%s", message)
+
+
 class Reminder:
     """Warns about a wait that goes on: first after `first_secs`, then less and less often."""
 
-    def __init__(self, first_secs: float = 5.0) -> None:
-        self._started = time.monotonic()
+    def __init__(self, first_secs: float = 5.0, now: Callable[[], float] = time.monotonic) -> None:
+        self._now, self._started = now, now()
         self._next_secs = first_secs
 
     @property
     def waited(self) -> float:
-        return time.monotonic() - self._started
+        return self._now() - self._started
 
     @property
     def is_due(self) -> bool:

@@ -114,6 +114,7 @@ def retry(
     *,
     what: str,
     sleep: Callable[[float], Any] = time.sleep,
+    now: Callable[[], float] = time.monotonic,
     progress: Callable[[], object] = lambda: None,
 ) -> T:
     """Calls `attempt` until it returns. A change of `progress()` restarts the deadline."""
@@ -121,8 +122,8 @@ def retry(
 
     def out_of_time(_: tenacity.RetryCallState) -> bool:
         if not stalled or stalled[0] != progress():
-            stalled[:] = progress(), time.monotonic()
-        return bool(time.monotonic() - stalled[1] >= policy.give_up_after_secs)
+            stalled[:] = progress(), now()
+        return bool(now() - stalled[1] >= policy.give_up_after_secs)
 
     def wait(state: tenacity.RetryCallState) -> float:
         if _blocks_without_waits:

@@ -14,7 +14,7 @@ import numpy as np
 from ..calls import in_parallel
 from ..runtime import graphs
 from ..runtime.compat import tf
-from ..runtime.link import Link
+from ..runtime.connection import Connection
 from ..runtime.model import Variable
 from . import slices
 from .bundle import BundleWriter, open_checkpoint
@@ -49,13 +49,15 @@ def batches(items: Iterable[Any], size_of: Callable[[Any], int]) -> list[list[An
 class Capture:
     """One capture. Fetch while the state stands still, and call `finish` once training has moved on."""
 
-    def __init__(self, link: Link, slicer: slices.Slicer, step: Variable | None, optional: bool) -> None:
+    def __init__(
+        self, connection: Connection, slicer: slices.Slicer, step: Variable | None, optional: bool
+    ) -> None:
         self.step: int | None = None
         self._step_variable = step
         self.nonfinite: list[str] = []
         """The variables that hold NaN, and the trainable ones that hold an infinity."""
         self.weights_finite = True
-        self._link = link
+        self._connection = connection
         self._slicer = slicer
         self._optional = optional
         self._held: list[Callable[[], None]] = []
@@ -88,7 +90,7 @@ class Capture:
         """Has a save op on this machine write its own file, and copies that in."""
         with tempfile.TemporaryDirectory(dir=scratch, prefix=".native-") as directory:
             prefix = os.path.join(directory, "part")
-            self._link.run_on(save_op.graph, save_op, {save_op.inputs[0]: prefix})
+            self._connection.run_on(save_op.graph, save_op, {save_op.inputs[0]: prefix})
             writer.copy_from(prefix)
             with open_checkpoint(prefix) as reader:
                 for entry in entries:
@@ -115,7 +117,7 @@ class Capture:
             else:
                 small.append(entry)
         for batch in [*batches(small, lambda entry: entry.nbytes), *tables.values()]:
-            arrays = self._link.run_on(batch[0].tensor.graph, [entry.tensor for entry in batch])
+            arrays = self._connection.run_on(batch[0].tensor.graph, [entry.tensor for entry in batch])
             self._count(sum(getattr(array, "nbytes", 0) for array in arrays))
             store = functools.partial(self._store, batch, arrays, writer)
             if self._fetched_bytes <= _HELD_BYTES:
@@ -125,11 +127,11 @@ class Capture:
 
     def _fetch_in_slices(self, entry: Entry, writer: BundleWriter) -> None:
         assert entry.variable is not None
-        shape = self._slicer.shape_of(self._link, entry.variable)
+        shape = self._slicer.shape_of(self._connection, entry.variable)
         sink = writer.begin(
             entry.key, entry.variable.dtype, shape, full_shape=entry.full_shape, box=entry.box
         )
-        for values in self._slicer.read(self._link, entry.variable, shape):
+        for values in self._slicer.read(self._connection, entry.variable, shape):
             self._count(values.nbytes)
             self._check(entry, values)
             sink.write(values)

@@ -9,9 +9,6 @@ from ..runtime import compat, graphs
 from ..runtime.compat import tf
 from ..runtime.model import Model
 from .layout import SaveLayout, assignments
-from .remainder import Tables
-
-_KEY_PREFIX = "resilient_tf/omitted/"
 
 
 class Omissions:
@@ -23,7 +20,7 @@ class Omissions:
         self._tables = [each for each in model.tables if is_known and each not in layout.covered]
         self._resources = _unrestored(model, saver) if is_known else []
         self._shadowed = _shadowed(model, self._tables, layout.covered)
-        self.extra_tables = Tables([] if in_process else self._shadowed, _KEY_PREFIX)
+        self.shadowed_tables = [] if in_process else list(self._shadowed)
         """The tables that the Saver was meant to hold. Our checkpoints have them under keys of their own."""
 
     @property

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any, Callable, Iterable
 
-from ..runtime import mirror
+from ..runtime import aliases
 from ..runtime.compat import tf
-from ..runtime.link import Link
+from ..runtime.connection import Connection
 from ..runtime.model import Model, Variable, is_shared
 from .layout import Assignment, Entry
 
@@ -23,55 +23,52 @@ class Remainder:
             for variable in model.variables.values():
                 wanted = not variable.local or is_hosted(variable.task)
                 if wanted and variable.op not in covered and variable.dtype != tf.variant:
-                    with self._graph.device(variable.op.device):
+                    with self._graph.device(model.device_of(variable.op)):
                         self._add_variable(variable)
         self._graph.finalize()
-        self._tables = Tables([table for table in model.tables if table not in covered], key_prefix="")
+        self._tables = Tables(model, [table for table in model.tables if table not in covered], key_prefix="")
 
-    def entries(self, link: Link) -> list[Entry]:
+    def entries(self, connection: Connection) -> list[Entry]:
         """What there is to save. Variables that nobody has initialised yet are left out."""
-        return [*(self._entries[variable] for variable in self._live(link)), *self._tables.entries]
+        return [*(self._entries[variable] for variable in self._live(connection)), *self._tables.entries]
 
-    def assignments(self, link: Link, stored: Iterable[str]) -> list[Assignment]:
-        """What there is to restore. Local variables that survived keep their values."""
+    def assignments(self, stored: Iterable[str]) -> list[Assignment]:
         keys = set(stored)
-        survivors = {variable for variable in self._live(link) if variable.local}
-        return [
-            part
-            for part in (*self._assignments, *self._tables.assignments)
-            if part.variable not in survivors and all(entry.key in keys for entry in part.entries)
-        ]
+        parts = (*self._assignments, *self._tables.assignments)
+        return [part for part in parts if all(entry.key in keys for entry in part.entries)]
 
-    def _live(self, link: Link) -> list[Variable]:
-        answers = link.run_side(self._graph, list(self._initialised.values())) if self._initialised else []
+    def _live(self, connection: Connection) -> list[Variable]:
+        answers = (
+            connection.run_side(self._graph, list(self._initialised.values())) if self._initialised else []
+        )
         return [variable for variable, live in zip(self._initialised, answers) if live]
 
     def _add_variable(self, variable: Variable) -> None:
-        handle, value = mirror.twin(variable), tf.placeholder(variable.dtype)
+        handle, value = aliases.alias(variable), tf.placeholder(variable.dtype)
         if variable.is_resource:
             assign = tf.raw_ops.AssignVariableOp(resource=handle, value=value)
         else:
             assign = tf.raw_ops.Assign(ref=handle, value=value, validate_shape=False).op
-        self._entries[variable] = Entry(variable.name, mirror.value_of(variable, handle), variable)
-        self._initialised[variable] = mirror.is_initialised(variable, handle)
+        self._entries[variable] = Entry(variable.name, aliases.value_of(variable, handle), variable)
+        self._initialised[variable] = aliases.is_initialised(variable, handle)
         self._assignments.append(Assignment(assign, (Entry(variable.name, value, variable),), variable))
 
 
 class Tables:
     """Ops of our own that save and restore mutable tables. One that dies with its session is out of reach."""
 
-    def __init__(self, tables: Iterable[Any], key_prefix: str) -> None:
+    def __init__(self, model: Model, tables: Iterable[Any], key_prefix: str) -> None:
         self.entries: list[Entry] = []
         self.assignments: list[Assignment] = []
         graph = tf.Graph()
         with graph.as_default():
             for table in filter(is_shared, tables):
-                with graph.device(table.device):
-                    self._add(table, key_prefix + table.name)
+                with graph.device(model.device_of(table)):
+                    self._add(table, model.device_of(table), key_prefix + table.name)
         graph.finalize()
 
-    def _add(self, table: Any, key: str) -> None:
-        handle = mirror.twin_op(table)
+    def _add(self, table: Any, device: str, key: str) -> None:
+        handle = aliases.alias_of_op(table, device)
         types = table.get_attr("key_dtype"), table.get_attr("value_dtype")
         names = f"{key}-keys", f"{key}-values"
         exported = tf.raw_ops.LookupTableExportV2(table_handle=handle, Tkeys=types[0], Tvalues=types[1])

@@ -13,7 +13,7 @@ from ..errors import CheckpointCorruptError
 from ..options import Options
 from ..runtime import graphs
 from ..runtime.compat import tf
-from ..runtime.link import Link
+from ..runtime.connection import Connection
 from ..runtime.model import Model
 from ..storage.redaction import redact
 from . import slices
@@ -53,6 +53,10 @@ def check_fit(parts: Iterable[Assignment], reader: Reader) -> None:
             )
 
 
+def is_in(part: Assignment, reader: Reader) -> bool:
+    return all(entry.key in reader.tensors for entry in part.entries)
+
+
 def keys_of(parts: Iterable[Assignment]) -> set[str]:
     return {entry.key for part in parts for entry in part.entries}
 
@@ -64,25 +68,44 @@ def damaged(prefix: str, error: BundleError) -> CheckpointCorruptError:
     )
 
 
-def restore(link: Link, slicer: slices.Slicer, parts: list[Assignment], reader: Reader) -> None:
+def restore(
+    connection: Connection,
+    slicer: slices.Slicer,
+    parts: list[Assignment],
+    reader: Reader,
+    before_write: Callable[[], None] = lambda: None,
+) -> None:
+    """`before_write` may call off what is left, by raising."""
     check_fit(parts, reader)
     by_task = collections.defaultdict(list)
-    native = [part for part in parts if part.needs_files or link.in_process]
+    native = [part for part in parts if part.needs_files or connection.in_process]
     for part in parts:
-        if not (part.needs_files or link.in_process):
+        if not (part.needs_files or connection.in_process):
             by_task[graphs.task_of(part.op.device), part.op.graph].append(part)
     if native:
         prefix = literal_prefix(reader.prefix)
         feeds = {entry.tensor.op.inputs[0]: prefix for part in native for entry in part.entries}
-        link.run_on(native[0].op.graph, [part.op for part in native], feeds)
-    in_parallel([functools.partial(_restore_task, link, slicer, each, reader) for each in by_task.values()])
+        connection.run_on(native[0].op.graph, [part.op for part in native], feeds)
+    in_parallel(
+        [
+            functools.partial(_restore_task, connection, slicer, each, reader, before_write)
+            for each in by_task.values()
+        ]
+    )
 
 
-def _restore_task(link: Link, slicer: slices.Slicer, parts: list[Assignment], reader: Reader) -> None:
+def _restore_task(
+    connection: Connection,
+    slicer: slices.Slicer,
+    parts: list[Assignment],
+    reader: Reader,
+    before_write: Callable[[], None],
+) -> None:
     small = []
     for part in parts:
         if part.variable is not None and slices.is_big(part.variable):
-            slicer.write(link, part.variable, functools.partial(_read_within, reader, part.entries[0]))
+            read = functools.partial(_read_within, reader, part.entries[0])
+            slicer.write(connection, part.variable, read, before_write)
         else:
             small.append(part)
 
@@ -93,7 +116,8 @@ def _restore_task(link: Link, slicer: slices.Slicer, parts: list[Assignment], re
 
     for batch in batches(small, stored_bytes):
         feeds = {entry.tensor: reader.read(entry.key, entry.box) for part in batch for entry in part.entries}
-        link.run_on(batch[0].op.graph, [part.op for part in batch], feeds)
+        before_write()
+        connection.run_on(batch[0].op.graph, [part.op for part in batch], feeds)
 
 
 def _read_within(reader: Reader, entry: Entry, box: Box) -> Any:
@@ -101,7 +125,7 @@ def _read_within(reader: Reader, entry: Entry, box: Box) -> Any:
 
 
 def run_initialiser(
-    link: Link,
+    connection: Connection,
     slicer: slices.Slicer,
     model: Model,
     init_op: Any,
@@ -142,7 +166,9 @@ def run_initialiser(
 
         copies = [part for part in parts if part.variable and reader_of(part.entries[0])]
         for reader in readers.values():
-            restore(link, slicer, [part for part in copies if reader_of(part.entries[0]) is reader], reader)
+            restore(
+                connection, slicer, [part for part in copies if reader_of(part.entries[0]) is reader], reader
+            )
         # The rest runs as one, so that initial values which depend on one another agree.
         copied = set(copies)
         rest = [part for part in parts if part not in copied]

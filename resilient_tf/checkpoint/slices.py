@@ -9,9 +9,9 @@ from typing import Any, Callable, Iterator
 
 import numpy as np
 
-from ..runtime import compat, graphs, mirror
+from ..runtime import aliases, compat, graphs
 from ..runtime.compat import tf
-from ..runtime.link import Link
+from ..runtime.connection import Connection
 from ..runtime.model import Model, Variable
 from .bundle import Box
 
@@ -43,13 +43,13 @@ class _SliceOps:
     def __init__(self, variable: Variable, sparse: bool) -> None:
         assert variable.shape is not None
         raw, dtype, rank = tf.raw_ops, variable.dtype, len(variable.shape)
-        handle = mirror.twin(variable)
+        handle = aliases.alias(variable)
         self.start, self.size = tf.placeholder(tf.int64, [rank]), tf.placeholder(tf.int64, [rank])
         self.values = tf.placeholder(dtype)
         self.shape = raw.VariableShape(input=handle, out_type=tf.int64) if variable.is_resource else None
         if self.shape is None:
             self.shape = raw.Shape(input=handle, out_type=tf.int64)
-        self.read = self.read_rows = tf.slice(mirror.value_of(variable, handle), self.start, self.size)
+        self.read = self.read_rows = tf.slice(aliases.value_of(variable, handle), self.start, self.size)
         rows = tf.range(self.start[0], self.start[0] + self.size[0])
         if sparse:
             # Once a resource variable has been read sparsely, each dense read copies all of it.
@@ -57,7 +57,7 @@ class _SliceOps:
 
         # Slices go into a buffer that the variable then takes over, so nobody sees it half written.
         name = f"staging/{variable.name}"
-        target = raw.VariableV2(shape=None, dtype=dtype, container=mirror.CONTAINER, shared_name=name)
+        target = raw.VariableV2(shape=None, dtype=dtype, container=aliases.CONTAINER, shared_name=name)
         staged = tf.identity(target)
         with tf.control_dependencies([staged]):
             released = raw.Assign(ref=target, value=tf.zeros([0], dtype), validate_shape=False)
@@ -93,10 +93,10 @@ class Slicer:
         self._ops: dict[Variable, _SliceOps] = {}
         self._lock = threading.Lock()
 
-    def shape_of(self, link: Link, variable: Variable) -> tuple[int, ...]:
-        return tuple(map(int, link.run_side(self._graph, self._ops_for(variable).shape)))
+    def shape_of(self, connection: Connection, variable: Variable) -> tuple[int, ...]:
+        return tuple(map(int, connection.run_side(self._graph, self._ops_for(variable).shape)))
 
-    def read(self, link: Link, variable: Variable, shape: tuple[int, ...]) -> Iterator[Any]:
+    def read(self, connection: Connection, variable: Variable, shape: tuple[int, ...]) -> Iterator[Any]:
         ops = self._ops_for(variable)
         most_bytes = SLICE_BYTES // _FIRST_SLICE_DIVISOR
 
@@ -106,20 +106,28 @@ class Slicer:
         for start, size in boxes(shape, most_values):
             began = time.monotonic()
             fetch = ops.read_rows if size[1:] == shape[1:] else ops.read
-            values = link.run_side(self._graph, fetch, {ops.start: start, ops.size: size})
+            values = connection.run_side(self._graph, fetch, {ops.start: start, ops.size: size})
             if time.monotonic() - began < _QUICK_SECS:
                 most_bytes = min(4 * most_bytes, SLICE_BYTES)
             yield values
 
-    def write(self, link: Link, variable: Variable, values_in: Callable[[Box], Any]) -> None:
+    def write(
+        self,
+        connection: Connection,
+        variable: Variable,
+        values_in: Callable[[Box], Any],
+        before_write: Callable[[], None],
+    ) -> None:
         ops, shape = self._ops_for(variable), variable.shape
         assert shape is not None
-        link.run_side(self._graph, ops.allocate, {ops.size: shape})
+        before_write()
+        connection.run_side(self._graph, ops.allocate, {ops.size: shape})
         for start, size in boxes(shape, lambda: max(1, SLICE_BYTES // variable.dtype.size)):
             op = ops.write_rows if len(shape) > 1 and size[1:] == shape[1:] else ops.write
             feeds = {ops.start: start, ops.size: size, ops.values: values_in((start, size))}
-            link.run_side(self._graph, op, feeds)
-        link.run_side(self._graph, ops.finish)
+            connection.run_side(self._graph, op, feeds)
+        before_write()
+        connection.run_side(self._graph, ops.finish)
 
     def _ops_for(self, variable: Variable) -> _SliceOps:
         with self._lock:
@@ -128,6 +136,6 @@ class Slicer:
                 sparse = {graphs.source_of(op.inputs[0]) for op in users}
                 with self._graph.as_default():
                     for each in filter(is_big, self._model.variables.values()):
-                        with self._graph.device(each.op.device):
+                        with self._graph.device(self._model.device_of(each.op)):
                             self._ops[each] = _SliceOps(each, each.op in sparse)
         return self._ops[variable]

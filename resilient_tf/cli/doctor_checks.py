@@ -186,7 +186,7 @@ def _newest_checkpoint(url: str, options: Options) -> tuple[Finding, int]:
 
 
 def _spool(options: Options, key: str, checkpoint_bytes: int) -> Finding:
-    from ..checkpoint.spool import Spool
+    from ..snapshots.spool import Spool
 
     spool = Spool(options.spool_dir, key, options.spool_max_bytes)
     parent = os.path.dirname(spool.path)

@@ -13,8 +13,9 @@ import threading
 import traceback
 from typing import Any
 
-from .. import environment, patching
+from .. import environment
 from ..errors import InitTimeoutError, RecoveryFailedError
+from ..frontends import install
 from ..log import logger
 from ..options import Options
 from ..runtime import exit_handlers, preemption
@@ -50,7 +51,7 @@ def main(args: argparse.Namespace) -> int:
     except ValueError as error:
         args.refuse(str(error))
     if protected:
-        patching.install()
+        install.install()
         process.is_under_run = True
         # As PID 1, a process without a handler would ignore SIGTERM.
         preemption.listen(for_good=True)
@@ -124,7 +125,7 @@ def _wind_up(error: BaseException | None, protected: bool) -> None:
 
 
 def _explain_lack_of_protection() -> None:
-    if any(server.server_def.job_name == "ps" for server in patching.servers):
+    if any(server.server_def.job_name == "ps" for server in install.servers):
         return
     tensorflow: Any = sys.modules.get("tensorflow")
     if tensorflow is None:

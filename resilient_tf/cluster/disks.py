@@ -8,11 +8,11 @@ import uuid
 from concurrent import futures
 from typing import Any, Iterable
 
-from ..calls import Call
+from ..calls import Call, ConnectionLost
 from ..errors import CheckpointDirUnreachableError
 from ..log import one_line
 from ..runtime.compat import tf
-from ..runtime.link import Link, Severed, side_config
+from ..runtime.connection import Connection, side_config
 from .identity import Topology
 
 _FIX = (
@@ -43,9 +43,9 @@ def check_directory(
         for task in tasks:
             if task != topology.task:
                 filters = [task, topology.task] if task and topology.task else []
-                link = Link(master, None, side_config(filters))
+                connection = Connection(master, None, side_config(filters))
                 try:
-                    Call(lambda: _exchange(link, task, ours, token)).start().result(timeout)  # noqa: B023
+                    Call(lambda: _exchange(connection, task, ours, token)).start().result(timeout)  # noqa: B023
                 except (tf.errors.OpError, ValueError, futures.TimeoutError) as error:
                     reason = (
                         f"no answer in {timeout:g} s"
@@ -57,20 +57,20 @@ def check_directory(
                         f"{socket.gethostname()} ({reason}). {fix}"
                     ) from error
                 finally:
-                    link.sever(Severed("The directory was checked"))
-                    link.closed.wait(1.0)
+                    connection.abandon(ConnectionLost("The directory was checked"))
+                    connection.closed.wait(1.0)
     finally:
         for name in (ours, f"{ours}-reply"):
             with contextlib.suppress(tf.errors.OpError):
                 tf.io.gfile.remove(name)
 
 
-def _exchange(link: Link, task: str, ours: str, token: str) -> None:
+def _exchange(connection: Connection, task: str, ours: str, token: str) -> None:
     graph = tf.Graph()
     with graph.as_default(), graph.device(f"{task}/device:CPU:0"):
         # The reply needs the read, so a task with a disk of its own is left with no file of ours.
         reply: Any = tf.io.write_file(f"{ours}-reply", tf.io.read_file(ours))
-    link.run_side(graph, reply)
+    connection.run_side(graph, reply)
     with tf.io.gfile.GFile(f"{ours}-reply") as file:
         if file.read() != token:
             raise ValueError("its reply did not arrive intact")

@@ -51,6 +51,12 @@ class Marker:
     follows: str = ""
     """The id of the finished run that this one replaced."""
     chief_exited: bool = False
+    warm_start_done: bool | None = None
+    """Whether the chief is past all that its script writes before training. Older releases leave it out."""
+    restoring: bool = False
+    """Whether the script's own restore is under way, so that the servers may hold parts of two models."""
+    committed: int = 0
+    """The serial of a commit that the directory has held."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +68,24 @@ class Slot:
     wants: int = 0
     """The generation that it waits for, having left its step. Above the marker's, it asks for a regroup."""
     left: bool = False
+    incarnation: str = ""
+    """That of its process, if it joined while the run's chief was alive."""
+
+
+@dataclasses.dataclass(frozen=True)
+class View:
+    """What one look at the servers showed."""
+
+    markers: Mapping[str, Marker | None]
+    slots: Mapping[str, Slot]
+    step: int | None = None
+    events: Mapping[int, bytes] = dataclasses.field(default_factory=dict)
+    """The workers' events, on their way to the chief."""
+
+    @property
+    def empty(self) -> list[str]:
+        """The servers that hold no marker."""
+        return [host for host, marker in self.markers.items() if marker is None]
 
 
 def members(slots: Mapping[str, Slot], marker: Marker) -> dict[str, Slot]:

@@ -35,7 +35,7 @@ class Peers:
         self._latency = 0.0
         self._patient: set[str] = set()
         self._endpoints: dict[str, set[sockets.Endpoint]] = {task: set() for task in self.needed}
-        self._moved: dict[sockets.Connection, int] = {}
+        self._moved: dict[sockets.TcpConnection, int] = {}
         self.flow_bytes = 0
         """The most that one of our connections moved between the last two looks, or 0 for next to nothing."""
 

@@ -9,13 +9,13 @@ from concurrent import futures
 from typing import Any
 
 from .. import environment, log
-from ..calls import Call
+from ..calls import Call, ConnectionLost
 from ..runtime.compat import tf
+from ..runtime.connection import Connection, side_config
 from ..runtime.graphs import job_of
-from ..runtime.link import Link, Severed, side_config
-from .board import Board, View
 from .identity import from_server
-from .markers import Marker, members
+from .marker_store import MarkerStore
+from .markers import Marker, View, members
 from .peers import Peers
 from .placement import Placement
 
@@ -72,36 +72,39 @@ def announce_exit(master: str, placement: Placement, peers: Peers, ours: Marker)
     hosts = [host for host in placement.hosts if host not in ("", ours.chief)]
     if not hosts or not all(each.present for each in peers.probe(placement.used).values()):
         return
-    board, link = Board(hosts), Link(master, None, side_config(list(placement.side_filters)))
+    store, connection = (
+        MarkerStore(hosts),
+        Connection(master, None, side_config(list(placement.side_filters))),
+    )
 
     def announce() -> None:
-        if set(board.look(link, slots=False).markers.values()) == {ours}:
-            board.write_marker(link, dataclasses.replace(ours, chief_exited=True))
+        if set(store.look(connection, slots=False).markers.values()) == {ours}:
+            store.write_marker(connection, dataclasses.replace(ours, chief_exited=True))
 
     # Some versions of Python start no thread at exit.
     with contextlib.suppress(futures.TimeoutError, tf.errors.OpError, RuntimeError):
         try:
             Call(announce).start().result(_LOOK_SECS)
         finally:
-            link.sever(Severed("The process is ending"))
+            connection.abandon(ConnectionLost("The process is ending"))
 
 
 class _Reader:
-    """Reads one server's board, and shrugs at faults."""
+    """Reads one server's markers, and shrugs at faults."""
 
     def __init__(self, master: str, own_task: str, host: str) -> None:
-        self._board = Board([host])
-        self._open = lambda: Link(master, None, side_config([own_task, host]))
-        self._link = self._open()
+        self._store = MarkerStore([host])
+        self._open = lambda: Connection(master, None, side_config([own_task, host]))
+        self._connection = self._open()
 
     def look(self) -> View | None:
         with contextlib.suppress(tf.errors.OpError, futures.TimeoutError):
-            view: View = Call(lambda: self._board.look(self._link)).start().result(_LOOK_SECS)
+            view: View = Call(lambda: self._store.look(self._connection)).start().result(_LOOK_SECS)
             return view
         self.close()
-        self._link = self._open()
+        self._connection = self._open()
         return None
 
     def close(self) -> None:
-        self._link.sever(Severed("Done reading"))
-        self._link.closed.wait(1.0)
+        self._connection.abandon(ConnectionLost("Done reading"))
+        self._connection.closed.wait(1.0)

@@ -21,7 +21,7 @@ Endpoint = tuple
 
 
 @dataclasses.dataclass(frozen=True)
-class Connection:
+class TcpConnection:
     local_port: int
     remote: Endpoint
 
@@ -35,7 +35,7 @@ def endpoints(host: str, port: int) -> set[Endpoint]:
     return set()
 
 
-def bytes_moved() -> dict[Connection, int]:
+def bytes_moved() -> dict[TcpConnection, int]:
     """How much each connection has received and had acknowledged. Empty where the system does not tell."""
     moved = {}
     if _LINUX:
@@ -46,7 +46,7 @@ def bytes_moved() -> dict[Connection, int]:
     return moved
 
 
-def cut(chosen: Callable[[Connection], bool]) -> None:
+def cut(chosen: Callable[[TcpConnection], bool]) -> None:
     """Ends the chosen connections, so that calls blocked on them fail and gRPC dials again."""
     for connection, handle in _connections():
         if chosen(connection):
@@ -56,7 +56,7 @@ def cut(chosen: Callable[[Connection], bool]) -> None:
                 handle.shutdown(socket.SHUT_RDWR)
 
 
-def keep_open(chosen: Callable[[Connection], bool]) -> None:
+def keep_open(chosen: Callable[[TcpConnection], bool]) -> None:
     """Lifts gRPC's 20 s limit on unacknowledged data.
 
     A connection that times out in a silence cannot tell its peer, which then sits out its own back-off.
@@ -73,7 +73,7 @@ def _plain(host: str) -> str:
     return str(getattr(address, "ipv4_mapped", None) or address)
 
 
-def _connections() -> Iterator[tuple[Connection, socket.socket]]:
+def _connections() -> Iterator[tuple[TcpConnection, socket.socket]]:
     try:
         descriptors = [int(name) for name in os.listdir("/proc/self/fd" if _LINUX else "/dev/fd")]
     except OSError:
@@ -106,7 +106,7 @@ def _copy(descriptor: int) -> socket.socket:
     return handle
 
 
-def _describe(handle: socket.socket) -> Connection | None:
+def _describe(handle: socket.socket) -> TcpConnection | None:
     if handle.family not in (socket.AF_INET, socket.AF_INET6) or handle.type != socket.SOCK_STREAM:
         return None
     try:
@@ -117,6 +117,6 @@ def _describe(handle: socket.socket) -> Connection | None:
             host, port = socket.inet_ntop(handle.family, raw[where]), int.from_bytes(raw[2:4], "big")
         else:
             host, port = handle.getpeername()[:2]
-        return Connection(handle.getsockname()[1], (_plain(host), port))
+        return TcpConnection(handle.getsockname()[1], (_plain(host), port))
     except OSError:
         return None

@@ -8,9 +8,9 @@ import numpy as np
 
 from ..log import logger
 from ..runtime import graphs
+from ..runtime.aliases import alias_of_op
 from ..runtime.compat import tf
-from ..runtime.link import Link
-from ..runtime.mirror import twin_op
+from ..runtime.connection import Connection
 from .coupling import Coupling, SharedQueue
 
 _MOST_STALE_WAITERS = 10_000
@@ -19,7 +19,7 @@ _TAKE_MILLISECONDS = 10_000
 
 class _QueueOps:
     def __init__(self, queue: SharedQueue, step: Any) -> None:
-        handle = twin_op(queue.op)
+        handle = alias_of_op(queue.op, queue.op.device)
         types = queue.op.get_attr("component_types")
         shapes = [tf.TensorShape(shape).as_list() for shape in queue.op.get_attr("shapes")] or [[]] * len(
             types
@@ -34,7 +34,7 @@ class _QueueOps:
 
 class _AccumulatorOps:
     def __init__(self, op: Any, step: Any) -> None:
-        handle, dtype, raw = twin_op(op), op.get_attr("dtype"), tf.raw_ops
+        handle, dtype, raw = alias_of_op(op, op.device), op.get_attr("dtype"), tf.raw_ops
         family = "ResourceAccumulator" if op.type.startswith("Resource") else "Accumulator"
         take = "SparseAccumulator" if op.type.startswith("Sparse") else family
         self.size = getattr(raw, f"{family}NumAccumulated")(handle=handle)
@@ -60,11 +60,11 @@ class Tokens:
                     self._accumulators.append(_AccumulatorOps(op, self._step))
         self._graph.finalize()
 
-    def drain(self, link: Link, step: int) -> None:
+    def drain(self, connection: Connection, step: int) -> None:
         """Leaves no token and no gradient. Every worker must have left its step."""
 
         def run(fetches: Any) -> Any:
-            return link.run_side(self._graph, fetches, {self._step: step})
+            return connection.run_side(self._graph, fetches, {self._step: step})
 
         def select(holders: list[Any], filled: bool) -> list[Any]:
             sizes = run([each.size for each in holders])
@@ -84,21 +84,21 @@ class Tokens:
                 break
             try:
                 options = tf.RunOptions(timeout_in_ms=_TAKE_MILLISECONDS)
-                link.run_side(self._graph, [each.take for each in filled], options=options)
+                connection.run_side(self._graph, [each.take for each in filled], options=options)
             except tf.errors.DeadlineExceededError:
                 # A take from a lost chief is ahead of ours. The next gradients will serve it.
                 logger.warning("Some gradients could not be drained, and will count towards the next step.")
                 filled = queues
         run([each.set_step for each in self._accumulators])
 
-    def release(self, link: Link, queues: list[SharedQueue], count: int, step: int) -> None:
+    def release(self, connection: Connection, queues: list[SharedQueue], count: int, step: int) -> None:
         """Gives a waiter the tokens that its departed peers never will."""
         for queue in queues:
             ops = self._queues[queue]
             for _ in range(count):
-                if link.run_side(self._graph, ops.size):
+                if connection.run_side(self._graph, ops.size):
                     break
-                link.run_side(self._graph, ops.put, {self._step: step})
+                connection.run_side(self._graph, ops.put, {self._step: step})
 
 
 def blocking_op(queues: list[SharedQueue]) -> str:

@@ -7,11 +7,11 @@ import os
 from concurrent import futures
 from typing import Any, Mapping
 
-from ..calls import Call
+from ..calls import Call, ConnectionLost
 from ..cluster.identity import discover
 from ..log import one_line
 from ..runtime.compat import tf
-from ..runtime.link import Link, Severed, side_config
+from ..runtime.connection import Connection, side_config
 from .room import shortage
 
 _PATIENCE_SECS = 3.0
@@ -35,26 +35,26 @@ def try_other_tasks(target: str, directory: str, sizes: Mapping[str, int]) -> No
     for task, size in sizes.items():
         if task in ("", topology.task) or (task == (topology.task or "").rpartition("/")[0]):
             continue
-        link = Link(target, None, side_config([task]))
+        connection = Connection(target, None, side_config([task]))
         try:
-            Call(lambda: _write(link, task, path, size)).start().result(_PATIENCE_SECS)  # noqa: B023
+            Call(lambda: _write(connection, task, path, size)).start().result(_PATIENCE_SECS)  # noqa: B023
         except (tf.errors.OpError, futures.TimeoutError) as error:
             # A task that is away is the session's business, not ours.
             for symptom, resource in _REFUSALS.items():
                 if symptom in getattr(error, "message", ""):
                     raise shortage(directory, resource, one_line(error), topology.describe(task)) from error
         finally:
-            link.sever(Severed("The trial is over"))
+            connection.abandon(ConnectionLost("The trial is over"))
             with contextlib.suppress(OSError):
                 os.remove(path)
 
 
-def _write(link: Link, task: str, path: str, size: int) -> None:
+def _write(connection: Connection, task: str, path: str, size: int) -> None:
     graph = tf.Graph()
     with graph.as_default(), graph.device(f"{task}/device:CPU:0"):
         blocks: Any = tf.placeholder(tf.int32, [1])
         write = tf.io.write_file(path, tf.strings.reduce_join(tf.fill(blocks, _BLOCK)))
     try:
-        link.run_side(graph, write, {blocks: [min(size, _LARGEST_TRIAL_BYTES) // len(_BLOCK) + 1]})
+        connection.run_side(graph, write, {blocks: [min(size, _LARGEST_TRIAL_BYTES) // len(_BLOCK) + 1]})
     finally:
-        link.run_side(graph, write, {blocks: [0]})
+        connection.run_side(graph, write, {blocks: [0]})

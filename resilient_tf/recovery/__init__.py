@@ -1,1 +1,1 @@
-"""The one recovering session, on which all the wrappers stand."""
+"""The state of a run, and what each task does about a fault. Nothing here imports TensorFlow."""

@@ -2,298 +2,328 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ..checkpoint.directory import Record
-from ..cluster.board import View
-from ..cluster.markers import FINISHED, INTERRUPTED, LOADING, READY, REGROUPING, Marker, Slot
+from ..calls import ConnectionLost
+from ..cluster.markers import FINISHED, INTERRUPTED, LOADING, READY, REGROUPING, Marker, Slot, View, members
 from ..errors import RecoveryFailedError, ResilientError
-from ..runtime.compat import tf
-from ..runtime.link import Link, Severed
-from . import contract, protocol
-from .connection import Connection
-from .journal import Outcome
-from .loading import SNAPSHOT
+from ..log import logger
+from . import protocol
 from .protocol import Repair, Start
-from .roles import Parts, Role
-from .roster import Roster
-from .waits import Waits
+from .roles import Role, outcome_of
+from .state import Load, Outcome, Phase
+
+if TYPE_CHECKING:
+    from .interfaces import Connection
 
 _MOST_SETBACKS = 3
+# A chief that leaves the steps to others is taken to have done its warm start by then.
+_WARM_START_SECS = 5.0
+_PARK_SECS = 15.0
+_PARK_POLL_SECS = 0.03
 
 
 class Chief(Role):
-    def __init__(self, parts: Parts) -> None:
-        super().__init__(parts)
-        self.marker: Marker | None = None
+    def __init__(self, *arguments: Any, own_terms: set[int]) -> None:
+        """`own_terms` are those of this process's chiefs, whose runs the script has chosen to leave."""
+        super().__init__(*arguments)
+        self._own_terms = own_terms
+        self._marker: Marker | None = None
         """The last one that we wrote, or set out to."""
-        self._holds_run = self._has_finished = False
+        self._slots: dict[str, Slot] = {}
+        """Each as last seen, which outlives the server that held it."""
         self._start: Start | None = None
-        self._roster = Roster(parts.job)
-        self._waits = Waits(parts)
+        self._holds_run = self._is_writing_weights = False
+        self._ending = READY
+        self._opened_at = float("inf")
         self._unreported: Outcome | None = None
         self._high_water: tuple[int, float] | None = None
         self._setbacks: set[int] = set()
 
     def establish(self, connection: Connection) -> Outcome:
-        link, job = connection.link, self.job
-        view = job.board.look(link)
-        self._roster.slots.update(view.slots)
-        repair = self._repair_for(view)
+        view = self._markers.look(connection)
+        self._slots.update(view.slots)
+        repair = self._repair_for(connection, view)
         if not self._holds_run:
             self._unreported = self._begin(connection, view)
         elif repair is Repair.RESTORE:
             self._unreported = self._restore(connection, view)
         else:
-            self._regroup(link, view)
-            self.parts.loader.revive(link)
-        assert self.marker is not None
-        job.board.write_contract(link, contract.describe(job))
-        self._roster.restore_departures(link, view)
-        step = self.parts.loader.read_step(link)
-        if job.coupling.coupled:
-            job.tokens.drain(link, step or 0)
-        self._write(link, state=FINISHED if self._has_finished else READY, was_ready=True)
-        self.joined = self.marker
-        self.parts.snapshots.others_are_stepping = self._roster.has_workers(self.marker)
+            self._rejoin(connection, view)
+        self._markers.write_contract(connection, self.profile.contract)
+        # A server that came back empty has forgotten who left.
+        departed = {task: slot for task, slot in self._slots.items() if slot.left and task not in view.slots}
+        self._markers.write_slots(connection, departed)
+        step = self._loader.read_step(connection)
+        if self.profile.coupled:
+            self._loader.drain_tokens(connection, step or 0)
+        self._write(connection, state=self._ending, was_ready=True)
+        self._is_writing_weights = False
+        self._count_workers()
         return self._unreported or Outcome(
-            "regroup" if job.coupling.coupled else "rejoin", step, continues=True
+            "regroup" if self.profile.coupled else "rejoin", step, continues=True
         )
 
     def set_up_done(self) -> None:
         self._unreported = None
 
-    def look(self, link: Link) -> View:
-        joined = self.joined is not None
-        return self.job.board.look(link, step=joined and self.parts.observer.step is not None, mail=joined)
+    def check(self, connection: Connection) -> Outcome:
+        outcome = super().check(connection)
+        self._write(connection)  # The fault may have cut a write short.
+        return outcome
 
-    def react(self, link: Link, view: View) -> None:
-        job, marker = self.job, self.marker
-        assert marker is not None
-        self._repair_for(view)
+    def react(self, connection: Connection, view: View) -> None:
+        marker = self._ours
+        self._repair_for(connection, view)
         if not protocol.is_current(view.markers, marker):
-            raise Severed("A parameter server lost its state", ", ".join(view.empty))
-        self._roster.slots.update(view.slots)
-        self.parts.snapshots.others_are_stepping = self._roster.has_workers(marker)
-        if view.mail:
-            job.board.discard_mail(link, list(view.mail))
-            self.parts.journal.receive(view.mail.values())
-        if not marker.coupled or marker.state != READY:
-            return
-        asking = protocol.regroup_requests(view.slots, marker)
-        if asking:
-            raise Severed("A worker asked to regroup", ", ".join(asking))
-        away = self._waits.check(link, view, marker)
-        holders = [task for task in away if view.slots.get(task, Slot()).joined == marker.generation]
-        if holders and not job.coupling.barriers:
-            raise Severed("A worker went away with its token", ", ".join(holders))
-
-    def leave(self, link: Link, ending: str) -> None:
-        if ending in (FINISHED, INTERRUPTED):
-            view = self.job.board.look(link, mail=True)
-            self.parts.journal.receive(view.mail.values())
-            self.job.board.discard_mail(link, list(view.mail))
-            if self._repair_for(view) is Repair.REJOIN:
-                self._has_finished = ending == FINISHED
-                self._write(link, state=ending)
-
-    def _repair_for(self, view: View) -> Repair | None:
-        """Raises if a newer chief has taken over."""
-        if self.marker is None:
-            return None
-        repair = protocol.chief_after_fault(view.markers, self.job.placement.stateful, self.marker)
-        if repair is Repair.YIELD:
-            newer = protocol.newest(view.markers.values())
-            raise ResilientError(
-                f"{newer.chief if newer else 'Another task'} has become the chief of these parameter "
-                f"servers, so {self.job.where} stops. Pass is_chief=True on one task only."
+            raise ConnectionLost(
+                "A parameter server lost its state", ", ".join(view.empty), needs_new_session=True
             )
-        return repair
+        self._slots.update(view.slots)
+        self._count_workers()
+        asking = protocol.regroup_requests(view.slots, marker) if marker.state == READY else []
+        if asking:
+            raise ConnectionLost("A worker asked to regroup", ", ".join(asking))
+        is_trained = self._state.now.workers if view.step is None else view.step != marker.loaded_step
+        if (
+            is_trained
+            and not marker.warm_start_done
+            and self._clock.now() > self._opened_at + _WARM_START_SECS
+        ):
+            self.record(warm_start_done=True)
+        if marker.committed < self._loader.committed_serial:
+            self._write(connection, committed=self._loader.committed_serial)
+
+    def miss(self, away: list[str], view: View) -> None:
+        holders = [task for task in away if view.slots.get(task, Slot()).joined == self._ours.generation]
+        if holders and not self.profile.has_barriers and self._ours.state == READY:
+            raise ConnectionLost("A worker went away with its token", ", ".join(holders))
+
+    def note_open(self) -> None:
+        self._opened_at = self._clock.now()
+
+    def record(self, **facts: Any) -> None:
+        self._write(self._state.now.connection, **facts)
+        super().record(**facts)
+
+    def leave(self, connection: Connection, ending: str) -> None:
+        if ending not in (FINISHED, INTERRUPTED):
+            return
+        if self._repair_for(connection, self._markers.look(connection)) is Repair.REJOIN:
+            self._ending = FINISHED if ending == FINISHED else READY
+            self._write(connection, state=ending)
+
+    @property
+    def _ours(self) -> Marker:
+        assert self._marker is not None
+        return self._marker
+
+    def _count_workers(self) -> None:
+        count = sum(not slot.left for slot in members(self._slots, self._ours).values())
+        if count != self._state.now.workers:
+            self._state.update(workers=count)
+
+    def _repair_for(self, connection: Connection, view: View) -> Repair | None:
+        """Raises if a newer chief has taken over."""
+        if self._marker is None:
+            return None
+        repair = protocol.chief_after_fault(view.markers, self.profile.stateful, self._marker)
+        newer = protocol.newest(view.markers.values())
+        if repair is not Repair.YIELD or newer is None:
+            return repair
+        if self._is_writing_weights:
+            # Some of our load may have landed on its own. This makes it load again.
+            self._markers.write_marker(connection, dataclasses.replace(newer, state=LOADING, load=0))
+        raise ResilientError(
+            f"{newer.chief} has become the chief of these parameter servers, so {self.profile.where} stops. "
+            "Pass is_chief=True on one task only."
+        )
 
     def _begin(self, connection: Connection, view: View) -> Outcome:
-        link, job, directory = connection.link, self.job, self.job.plan.directory
-        record, last = self._record(), protocol.newest(view.markers.values())
-        stamp = record.stamp
-        # The file stays edited until the next commit, but the rollback is carried out only once.
-        honoured = last and stamp and last.honoured_edit == record.newest and last.run_id != stamp.run_id
-        intent = protocol.Intent(
-            directory.shown_url if directory else "",
-            job.signature,
-            job.options.run,
-            stored_names=(stamp.run_name,) if stamp else (),
-            edited=record.edited and not honoured,
-        )
+        profile, loader = self.profile, self._loader
+        record, last = loader.record(), protocol.newest(view.markers.values())
         # Our own half-written markers must not turn a restart into a resumption.
         if self._start not in (Start.RESTART, Start.AFRESH):
-            self._start = protocol.chief_at_start(view.markers, job.placement.stateful, intent)
-        if self._start is Start.ADOPT and not self.parts.loader.is_worth_adopting(link):
-            # This fails if the variables were missing only because their server has just restarted.
-            job.board.look(link, slots=False)
-            self._start = Start.RESTART
-        if self._start is Start.AFRESH and directory is not None:
-            directory.start_afresh()
-            record = self._record()
-        serial = record.stamp.serial if record.stamp else 0
-        self.parts.snapshots.next_serial(above=serial)
-        self.parts.snapshots.floor = serial
-        own = job.peers.probe([job.task]).get(job.task)
-        term = max(last.term + 1 if last else 0, time.time_ns() // 10**6)
+            self._start = self._choose_start(connection, view, record)
+        if self._start is Start.AFRESH:
+            loader.start_afresh()
+            record = loader.record()
+        own = self._peers.probe([profile.task]).get(profile.task)
+        term = max(last.term + 1 if last else 0, self._clock.next_serial() // 1000)
         ours: dict[str, Any] = {
-            "term": self.marker.term if self.marker else term,
-            "coupled": job.coupling.coupled,
-            "chief": job.task,
+            "term": self._marker.term if self._marker else term,
+            "directory": profile.directory or "",
+            "coupled": profile.coupled,
+            "chief": profile.task,
             "chief_incarnation": own.incarnation if own else "",
         }
+        self._own_terms.add(ours["term"])
         if self._start is Start.ADOPT:
-            live = protocol.intact(view.markers, job.placement.stateful)
+            live = protocol.intact(view.markers, profile.stateful)
             assert live is not None
-            return self._adopt(link, view, dataclasses.replace(live, **ours))
-        return self._load_first(connection, view, record, intent, ours)
+            return self._adopt(connection, view, dataclasses.replace(live, **ours))
+        return self._load_first(connection, view, record, ours)
 
-    def _adopt(self, link: Link, view: View, marker: Marker) -> Outcome:
+    def _choose_start(self, connection: Connection, view: View, record: Any) -> Start:
+        profile, stamp, last = self.profile, record.stamp, protocol.newest(view.markers.values())
+        # The file stays edited until the next commit, but the rollback is carried out only once.
+        honoured = last and stamp and last.honoured_edit == record.newest and last.run_id != stamp.run_id
+        is_older = last and stamp and stamp.run_id == last.run_id and stamp.serial < last.committed
+        slots = members(view.slots, last) if last and last.directory != (profile.directory or "") else {}
+        probes = self._peers.probe(task for task, slot in slots.items() if slot.incarnation and not slot.left)
+        intent = protocol.Intent(
+            profile.directory or "",
+            profile.signature,
+            profile.run_name,
+            stored_names=(stamp.run_name,) if stamp else (),
+            edited=bool((record.edited and not honoured) or is_older),
+            has_checkpoints=record.has_checkpoints,
+            is_being_trained=any(
+                each.incarnation == slots[task].incarnation for task, each in probes.items()
+            ),
+            ended_terms=frozenset(self._own_terms - {self._marker.term if self._marker else 0}),
+        )
+        start = protocol.chief_at_start(view.markers, profile.stateful, intent)
+        if start is Start.ADOPT and not self._loader.is_worth_adopting(connection):
+            # This fails if the variables were missing only because their server has just restarted.
+            self._markers.look(connection, slots=False)
+            return Start.RESTART
+        if last and last.state not in (FINISHED, INTERRUPTED) and start in (Start.RESTART, Start.AFRESH):
+            reason = protocol.why_not_continued(last, intent) or "this run has another name"
+            logger.warning("Overwriting the live state of the unfinished run %s: %s.", last.run_id, reason)
+        return start
+
+    def _adopt(self, connection: Connection, view: View, marker: Marker) -> Outcome:
         self._take_run(marker.run_id, marker.run_name)
-        self.marker, self._holds_run = marker, True
-        step = self.parts.loader.read_step(link)
-        # If nothing was trained, the script's own warm start may not have happened yet.
-        has_trained = marker.load_continues or step is None or step != marker.loaded_step
-        self._unreported = Outcome("adopt", step, continues=has_trained)
-        self.parts.snapshots.untrained_step = None if has_trained else step
-        self._regroup(link, view)
-        self.parts.loader.revive(link)
+        step = self._loader.read_step(connection)
+        done = marker.warm_start_done
+        if done is None:
+            done = marker.load_continues or step is None or step != marker.loaded_step
+        self._state.update(load=Load("", marker.loaded_step, marker.load, done))
+        self._marker, self._holds_run = dataclasses.replace(marker, warm_start_done=done), True
+        self._unreported = Outcome("adopt", step, continues=done)
+        self._rejoin(connection, view)
         return self._unreported
 
-    def _load_first(
-        self,
-        connection: Connection,
-        view: View,
-        record: Record,
-        intent: protocol.Intent,
-        ours: dict[str, Any],
-    ) -> Outcome:
-        link, parts = connection.link, self.parts
+    def _rejoin(self, connection: Connection, view: View) -> None:
+        previous = self._ours
+        if previous.coupled and previous.state != FINISHED:
+            self._state.update(phase=Phase.REGROUPING)
+            self._write(
+                connection, state=REGROUPING, generation=protocol.next_generation(view.markers, previous)
+            )
+            self._wait_until_parked(connection, view, previous)
+        self._loader.revive(connection)
+
+    def _load_first(self, connection: Connection, view: View, record: Any, ours: dict[str, Any]) -> Outcome:
         last, stamp = protocol.newest(view.markers.values()), record.stamp
         survivor = last if self._start is Start.RESUME else None
         if survivor is not None:
-            run_id = self._take_run(survivor.run_id, survivor.run_name)
+            run = self._take_run(survivor.run_id, survivor.run_name)
         else:
-            resumes = stamp is not None and not record.edited and self.job.plan.resumes
-            run_id = self._take_run(
-                stamp.run_id if stamp and resumes else None, stamp.run_name if stamp else None
-            )
-        generation = protocol.next_generation(view.markers, self.marker)
-        self.marker = Marker(
+            resumes = stamp is not None and not record.edited and self.profile.resumes
+            run = self._take_run(stamp.run_id if resumes else None, stamp.run_name if stamp else None)
+        generation = protocol.next_generation(view.markers, self._marker)
+        self._marker = Marker(
             LOADING,
-            run_id,
+            run.id,
             load=0,
             generation=generation,
             first_generation=survivor.first_generation if survivor else generation,
-            was_ready=bool(survivor and survivor.was_ready),
-            directory=intent.directory,
-            run_name=parts.checkpointer.run_name,
-            signature=intent.signature,
+            was_ready=bool(survivor and survivor.was_ready and survivor.warm_start_done is not False),
+            run_name=run.name,
+            signature=self.profile.signature,
             honoured_edit=record.newest if record.edited else None,
             follows=last.run_id if last and last.state == FINISHED else "",
             **ours,
         )
-        self._begin_load(link, view, last, fence=True)
-        outcome = parts.loader.from_snapshot(link, finite_only=True) if self._start is Start.RESUME else None
-        if outcome is None and self.marker.was_ready:
-            outcome = self._from_checkpoint_of_this_run(link, view)
-        return self._end_load(connection, outcome or self._load_as_stock_does(link))
+        self._begin_load(connection, view, last, fence=True)
+        load = (
+            self._loader.from_snapshot(connection, finite_only=True) if self._start is Start.RESUME else None
+        )
+        if load is None and self._ours.was_ready:
+            load = self._from_checkpoint_of_this_run(connection, view)
+        return self._end_load(connection, load or self._loader.as_stock_does(connection))
 
     def _restore(self, connection: Connection, view: View) -> Outcome:
-        assert self.marker is not None
-        link = connection.link
         self._check_progress()
-        self._begin_load(link, view, self.marker, fence=self.job.coupling.coupled)
+        self._begin_load(connection, view, self._ours, fence=self.profile.coupled)
         lost = ", ".join(view.empty) or (self._unreported.lost_servers if self._unreported else "")
-        previous_step = self.parts.loader.read_step(link) if self._unreported is None else None
-        is_first_load = not self.started and self._start is not Start.ADOPT
+        previous_step = self._loader.read_step(connection) if self._unreported is None else None
+        is_first_load = not self._has_started and self._start is not Start.ADOPT
         # A start-up that has loaded no live training simply begins again, warm start and all.
-        begins_again = is_first_load and not self.marker.load_continues
-        outcome = None if begins_again else self.parts.loader.from_snapshot(link)
-        if outcome is None and is_first_load:
-            outcome = self._load_as_stock_does(link)
-        outcome = self._end_load(connection, outcome or self._from_checkpoint_of_this_run(link, view))
-        self.parts.journal.mark_rollback(outcome.step)
+        begins_again = is_first_load and not self._ours.load_continues
+        load = None if begins_again else self._loader.from_snapshot(connection)
+        if load is None and is_first_load:
+            load = self._loader.as_stock_does(connection)
+        outcome = self._end_load(connection, load or self._from_checkpoint_of_this_run(connection, view))
         return dataclasses.replace(outcome, previous_step=previous_step, lost_servers=lost)
 
-    def _from_checkpoint_of_this_run(self, link: Link, view: View) -> Outcome:
-        job, parts = self.job, self.parts
-        parts.checkpointer.managers.wait(job.options.retry.give_up_after_secs if not self.started else 5.0)
-        stamp = None if job.plan.resumes else self._record().stamp
-        ours = job.plan.resumes or (stamp is not None and stamp.run_id == parts.snapshots.run_id)
-        outcome = parts.loader.from_checkpoint(link) if ours else None
-        if outcome is None:
-            lost = ", ".join(map(job.topology.describe, view.empty))
-            raise RecoveryFailedError(
-                f"{lost or 'A parameter server'} lost its state, and {job.where} has no snapshot in "
-                f"{parts.snapshots.spool.path} and no checkpoint to restore. To train from the beginning, "
-                "restart all parameter servers or set RESILIENT_TF_RUN to a new name."
-            )
-        return outcome
+    def _from_checkpoint_of_this_run(self, connection: Connection, view: View) -> Load:
+        load = self._loader.from_checkpoint(connection)
+        if load is None:
+            raise self._loader.nothing_to_load([self.profile.describe(host) for host in view.empty])
+        return load
 
-    def _begin_load(self, link: Link, view: View, previous: Marker | None, fence: bool) -> None:
-        assert self.marker is not None
-        generation = protocol.next_generation(view.markers, previous)
-        load = self.parts.snapshots.next_serial()
-        self._write(
-            link, state=LOADING, load=load, generation=max(generation, self.marker.generation), absent=()
-        )
+    def _begin_load(self, connection: Connection, view: View, previous: Marker | None, fence: bool) -> None:
+        self._state.update(phase=Phase.LOADING)
+        generation = max(protocol.next_generation(view.markers, previous), self._ours.generation)
+        load = self._clock.next_serial()
+        self._write(connection, state=LOADING, load=load, generation=generation, absent=())
         if fence and previous is not None:
-            self._fence(link, view, previous)
+            self._wait_until_parked(connection, view, previous)
+        self._is_writing_weights = True
 
-    def _end_load(self, connection: Connection, outcome: Outcome) -> Outcome:
-        assert self.marker is not None
-        snapshots = self.parts.snapshots
-        snapshots.untrained_step = None if outcome.continues else outcome.step
-        if outcome.source != SNAPSHOT:
-            snapshots.floor = snapshots.next_serial()
-        if outcome.action == "initialise":
-            # Until there is a snapshot, a lost server would leave nothing to go back to.
-            # A variable may be left for local_init_op to initialise. The next snapshot will do, then.
-            with contextlib.suppress(tf.errors.FailedPreconditionError, tf.errors.NotFoundError):
-                snapshots.take(connection)
-        self.marker = dataclasses.replace(
-            self.marker, loaded_step=outcome.step, load_continues=outcome.continues or self.started
+    def _end_load(self, connection: Connection, load: Load) -> Outcome:
+        self.confirm(connection)
+        self._state.update(load=dataclasses.replace(load, id=self._ours.load))
+        self._loader.finish_load(connection)
+        self._marker = dataclasses.replace(
+            self._ours,
+            loaded_step=load.step,
+            load_continues=load.warm_start_done or self._has_started,
+            warm_start_done=load.warm_start_done,
         )
         self._holds_run = True
-        return outcome
+        return outcome_of(load)
 
-    def _regroup(self, link: Link, view: View) -> None:
-        previous = self.marker
-        assert previous is not None
-        if previous.coupled and previous.state != FINISHED:
-            generation = protocol.next_generation(view.markers, previous)
-            self._write(link, state=REGROUPING, generation=generation)
-            self._fence(link, view, previous)
-
-    def _fence(self, link: Link, view: View, previous: Marker) -> None:
-        """Those who may still be in a step have to ask for another regroup."""
-        assert self.marker is not None
-        stepping = self._roster.wait_until_parked(link, view, previous, self.marker.generation)
-        self.marker = dataclasses.replace(self.marker, absent=tuple(stepping) if previous.coupled else ())
+    def _wait_until_parked(self, connection: Connection, view: View, previous: Marker) -> None:
+        """Waits until each worker has left its step or is gone. One that never said so has to ask again."""
+        profile, reminder = self.profile, self._reminder(3.0)
+        expected: set[str] = set()
+        if previous.coupled and not self._slots and view.markers[profile.hosts[0]] is None:
+            expected = set(profile.workers) - {profile.task}
+        while True:
+            self._slots.update(self._markers.look(connection, everywhere=False).slots)
+            expected.update(members(self._slots, previous))
+            stepping = protocol.still_stepping(expected, self._slots, self._ours.generation)
+            probes = self._peers.probe(stepping)
+            awaited = [task for task in stepping if task not in probes or probes[task].present]
+            if not awaited or reminder.waited > _PARK_SECS:
+                break
+            reminder.remind(f"{', '.join(awaited)} to leave its step")
+            connection.pause(_PARK_POLL_SECS + reminder.waited / 10)
+        self._marker = dataclasses.replace(self._ours, absent=tuple(stepping) if previous.coupled else ())
 
     def _check_progress(self) -> None:
         """Gives up on a server that is lost again and again before training gets any further."""
-        step, now = self.parts.observer.step, time.monotonic()
+        (step, steps_made), now = self._loader.progress, self._clock.now()
         if step is None or self._high_water is None or step > self._high_water[0]:
             self._high_water, self._setbacks = (step or 0, now), set()
             return
         # Tries at one restore count once.
-        self._setbacks.add(self.parts.observer.steps_made)
-        overdue = now - self._high_water[1] > self.job.options.retry.give_up_after_secs
+        self._setbacks.add(steps_made)
+        overdue = now - self._high_water[1] > self.profile.give_up_after_secs
         if overdue and len(self._setbacks) >= _MOST_SETBACKS:
             raise RecoveryFailedError(
-                f"{self.job.where} has not got past step {self._high_water[0]} for "
+                f"{self.profile.where} has not got past step {self._high_water[0]} for "
                 f"{now - self._high_water[1]:.0f} s, because a parameter server is lost each time. See that "
                 "server's log for why it ends."
             )
 
-    def _write(self, link: Link, **changes: Any) -> None:
-        assert self.marker is not None
-        self.marker = dataclasses.replace(self.marker, **changes)
-        self.job.board.write_marker(link, self.marker)
+    def _write(self, connection: Connection, **changes: Any) -> None:
+        self._marker = dataclasses.replace(self._ours, **changes)
+        if not self._markers.write_marker(connection, self._marker):
+            raise ConnectionLost("Another chief has written the markers", needs_new_session=True)
+        self._state.update(marker=self._marker)

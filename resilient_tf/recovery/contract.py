@@ -4,16 +4,6 @@ from __future__ import annotations
 
 from typing import Any, Mapping
 
-from .plan import Job
-
-
-def describe(job: Job) -> dict[str, Any]:
-    return {
-        "variables": job.model.manifest(),
-        "workers": len(job.topology.workers),
-        **job.coupling.describe(),
-    }
-
 
 def differences(ours: Mapping[str, Any], chiefs: Mapping[str, Any], coupled: bool) -> list[str]:
     """Those that could only end in a hang or in a misleading error."""

@@ -55,21 +55,41 @@ class Intent:
     stored_names: tuple[str | None, ...] = ()
     """The run name in the directory, if a commit of ours is there."""
     edited: bool = False
+    """Whether someone has pointed the directory at an earlier checkpoint, or put a backup in its place."""
+    has_checkpoints: bool = False
+    is_being_trained: bool = False
+    """Whether a worker that trained under the last chief is still there."""
+    ended_terms: frozenset[int] = frozenset()
+    """Those of the sessions that this very process has opened before."""
+
+
+def why_not_continued(last: Marker, intent: Intent) -> str | None:
+    if intent.edited:
+        return "the directory now names an earlier checkpoint"
+    if last.term in intent.ended_terms:
+        return "this script has opened a new session"
+    if last.signature != intent.signature:
+        return "the variables differ"
+    # Scripts put the time of their start in the directory's name.
+    if last.directory != intent.directory and (intent.has_checkpoints or not intent.is_being_trained):
+        return f"it belongs to {last.directory or 'no directory'}"
+    return None
 
 
 def chief_at_start(markers: Markers, stateful: Collection[str], intent: Intent) -> Start:
     last = newest(markers.values())
-    same_directory = last is not None and last.directory == intent.directory
-    names = intent.stored_names or ((last.run_name,) if last and same_directory else ())
+    is_ours = last is not None and (last.directory == intent.directory or intent.is_being_trained)
+    names = intent.stored_names or ((last.run_name,) if last and is_ours else ())
     if intent.run_name is not None and any(name != intent.run_name for name in names):
         return Start.AFRESH
-    if intent.edited:
-        return Start.RESTART
     if last is None:
-        return Start.RESUME
-    if not same_directory or last.signature != intent.signature or last.state in (FINISHED, INTERRUPTED):
+        return Start.RESTART if intent.edited else Start.RESUME
+    if last.state in (FINISHED, INTERRUPTED) or why_not_continued(last, intent):
         return Start.RESTART
-    return Start.ADOPT if intact(markers, stateful) else Start.RESUME
+    is_half_restored = any(marker and marker.restoring for marker in markers.values())
+    if intact(markers, stateful) and not is_half_restored:
+        return Start.ADOPT
+    return Start.RESUME if last.directory == intent.directory else Start.RESTART
 
 
 class Repair(enum.Enum):
@@ -117,7 +137,9 @@ class Join(enum.Enum):
 
 
 @dataclasses.dataclass(frozen=True)
-class Worker:
+class Candidate:
+    """A worker that wants to join."""
+
     task: str
     coupled: bool = False
     last: Marker | None = None
@@ -126,7 +148,7 @@ class Worker:
     run_name: str | None = None
 
 
-def worker_action(markers: Markers, slot: Slot, worker: Worker) -> Join:
+def worker_action(markers: Markers, slot: Slot, worker: Candidate) -> Join:
     marker, latest, last = agreed(markers), newest(markers.values()), worker.last
     if last is not None and latest is not None and latest.run_id != last.run_id:
         if last.state == FINISHED or latest.follows == last.run_id:
@@ -147,7 +169,7 @@ def worker_action(markers: Markers, slot: Slot, worker: Worker) -> Join:
     return Join.REQUEST if worker.coupled and marker.coupled and has_spent_tokens else Join.NOW
 
 
-def _was_meant_for(worker: Worker, new: Marker, old: Marker) -> bool:
+def _was_meant_for(worker: Candidate, new: Marker, old: Marker) -> bool:
     """A worker that starts before its chief may first join what an earlier job left on the servers."""
     return worker.directory == new.directory != old.directory or (
         worker.run_name is not None and worker.run_name == new.run_name != old.run_name
@@ -155,11 +177,12 @@ def _was_meant_for(worker: Worker, new: Marker, old: Marker) -> bool:
 
 
 def is_current(markers: Markers, joined: Marker) -> bool:
-    """Whether a task that set up for `joined` may go on stepping."""
+    """Whether a task that set up for `joined` may go on stepping, or the chief that wrote it loading."""
+    is_preparing = joined.state in (LOADING, REGROUPING)
     return all(
         marker is not None
         and (marker.load, marker.generation) == (joined.load, joined.generation)
-        and marker.state not in (LOADING, REGROUPING)
+        and (marker.term == joined.term if is_preparing else marker.state not in (LOADING, REGROUPING))
         for marker in markers.values()
     )
 

@@ -3,137 +3,131 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, Callable
+from typing import TYPE_CHECKING, Any, Callable
 
-from ..cluster.board import View
-from ..cluster.markers import FINISHED, INTERRUPTED, LOADING, Marker, Slot
-from ..errors import InitTimeoutError, RecoveryFailedError, ResilientError
+from ..calls import ConnectionLost
+from ..cluster.markers import FINISHED, INTERRUPTED, LOADING, Marker, Slot, View
+from ..errors import RecoveryFailedError, ResilientError
 from ..log import Reminder, logger
-from ..runtime.compat import tf
-from ..runtime.link import Link, Severed
 from . import contract, protocol
-from .connection import Connection
-from .journal import Outcome
 from .protocol import Join
-from .roles import JobOver, Parts, Role
-from .waits import Waits
+from .roles import JobOver, Role
+from .state import CHIEF, Load, Outcome, Phase, Profile, Run
+
+if TYPE_CHECKING:
+    from .interfaces import Connection
 
 # How long a worker that finds its job finished waits for the chief of a follow-up run.
 FOLLOW_UP_SECS = 10.0
-_GRAPH_MISMATCH_SECS = 5.0
-_BUSY_SECS = 0.5
-
-# The chief sessions that this process has worked with. A script may open one session after another.
-_terms_joined: set[int] = set()
 
 
-class _NotReadyInTime(InitTimeoutError, tf.errors.DeadlineExceededError):
-    """Also the class that stock raises after `max_wait_secs`."""
+@dataclasses.dataclass(frozen=True)
+class Patience:
+    """How a worker waits for its chief."""
 
-    def __init__(self, message: str) -> None:
-        tf.errors.DeadlineExceededError.__init__(self, None, None, message)
+    profile: Profile
+    not_ready: Callable[[str], Exception]
+    """Makes the error for a session that never started."""
+
+    def limit(self, has_started: bool) -> float:
+        limit = self.profile.give_up_after_secs
+        return limit if has_started else min(limit, self.profile.max_wait_secs)
+
+    def wait(
+        self,
+        connection: Connection,
+        reminder: Reminder,
+        what: str,
+        has_started: bool,
+        limit: float | None = None,
+    ) -> None:
+        if reminder.waited >= (self.limit(has_started) if limit is None else limit):
+            message = (
+                f"{self.profile.where} waited {reminder.waited:.0f} s for {what}. See the chief's log, or "
+                "raise max_wait_secs and give_up_after_secs (RESILIENT_TF_GIVE_UP_AFTER_SECS)."
+            )
+            raise RecoveryFailedError(message) if has_started else self.not_ready(message)
+        reminder.remind(what)
+        connection.pause(min(0.03 + reminder.waited / 20, 0.25) * self.profile.crowding)
 
 
 class Worker(Role):
-    def __init__(self, parts: Parts) -> None:
-        super().__init__(parts)
-        self.is_restart = False
+    def __init__(self, *arguments: Any, patience: Patience, joined_terms: set[int]) -> None:
+        """`joined_terms` are those of the chiefs that this process has worked with, in any session."""
+        super().__init__(*arguments)
+        self._patience, self._joined_terms = patience, joined_terms
         self._last: Marker | None = None
         self._set_up_for: Marker | None = None
         self._slot = Slot()
-        self._waits = Waits(parts)
-        self._contract: dict[str, Any] = {}
+        self._is_restart = False
 
     def establish(self, connection: Connection) -> Outcome:
-        link, job = connection.link, self.job
-        marker, slot = self._wait_for_marker(link)
+        self._state.update(phase=Phase.WAITING)
+        marker, slot = self._wait_for_marker(connection)
         if marker is None:
-            return Outcome("rejoin", continues=self.started)
+            return Outcome("rejoin", continues=self._has_started)
         if self._last is None:
-            self.is_restart = slot.joined >= marker.first_generation
-            self._compare_graphs(link, marker)
-        self._last = marker
-        _terms_joined.add(marker.term)
-        self.parts.journal.run_id = marker.run_id
-        self._write_slot(link, marker, Slot(joined=marker.generation))
+            self._is_restart = slot.joined >= marker.first_generation
+            self._compare_graphs(connection, marker)
+        self._note(marker)
+        incarnation = self._slot.incarnation or self._incarnation_if_led(marker)
+        self._write_slot(connection, marker, Slot(joined=marker.generation, incarnation=incarnation))
+        load = Load(CHIEF, marker.loaded_step, marker.load, warm_start_done=True)
+        self._state.update(run=Run(marker.run_id, marker.run_name), load=load, marker=marker)
         # A regroup that began before the slot was written has not waited for us.
-        if not protocol.is_current(job.board.look(link, slots=False).markers, marker):
-            raise Severed("The chief called a regroup")
-        self.joined = marker
-        before = self._set_up_for
-        if before is not None and before.load != marker.load:
-            return Outcome("restore", marker.loaded_step, "the chief's restore", continues=True)
-        action = "regroup" if marker.coupled and job.coupling.coupled else "rejoin"
+        self.confirm(connection)
+        if self._set_up_for is not None and self._set_up_for.load != marker.load:
+            return Outcome("restore", marker.loaded_step, continues=True)
+        action = "regroup" if marker.coupled and self.profile.coupled else "rejoin"
         # A slot dies with the first server, so after a restore anyone may be a worker that was here before.
-        continues = self.started or self.is_restart or marker.load_continues
-        return Outcome(action, self.parts.loader.read_step(link), continues=continues)
+        continues = self._has_started or self._is_restart or marker.load_continues
+        return Outcome(action, self._loader.read_step(connection), continues, self._is_restart)
 
     def set_up_done(self) -> None:
-        self._set_up_for = self.joined
+        self._set_up_for = self._state.now.marker
 
-    def look(self, link: Link) -> View:
-        # While steps get through, they vouch for the other servers.
-        everywhere = link.busy_secs() > _BUSY_SECS
-        coupled = self.job.coupling.coupled
-        step = self.joined is not None and self.parts.observer.step is not None
-        return self.job.board.look(link, everywhere=everywhere, slots=coupled, step=step)
+    def react(self, connection: Connection, view: View) -> None:
+        joined, marker = self._state.now.marker, protocol.newest(view.markers.values())
+        if joined is None:
+            return
+        if marker is None or not protocol.is_current(view.markers, joined):
+            reloaded = marker is None or marker.load != joined.load
+            cause = "The chief is loading the servers" if reloaded else "The chief called a regroup"
+            raise ConnectionLost(cause, needs_new_session=True)
+        self._note(marker)
 
-    def react(self, link: Link, view: View) -> None:
-        assert self.joined is not None
-        marker = protocol.newest(view.markers.values())
-        if marker is None or not protocol.is_current(view.markers, self.joined):
-            reloaded = marker is None or marker.load != self.joined.load
-            raise Severed("The chief is loading the servers" if reloaded else "The chief called a regroup")
+    def leave(self, connection: Connection, ending: str) -> None:
+        if self._last is not None and ending == FINISHED:
+            self._write_slot(connection, self._last, dataclasses.replace(self._slot, left=True))
+
+    def _note(self, marker: Marker) -> None:
         self._last = marker
-        _terms_joined.add(marker.term)
-        self._post(link)
-        if marker.coupled and self.job.coupling.coupled:
-            self._waits.check(link, view, marker)
+        self._joined_terms.add(marker.term)
 
-    def leave(self, link: Link, ending: str) -> None:
-        if self._last is not None:
-            self._post(link)
-            if ending == FINISHED:
-                self._write_slot(link, self._last, dataclasses.replace(self._slot, left=True))
+    def _incarnation_if_led(self, marker: Marker) -> str:
+        """A worker that starts before its own chief may first join what an earlier job has left."""
+        probes = self._peers.probe([marker.chief, self.profile.task])
+        chief, own = probes.get(marker.chief), probes.get(self.profile.task)
+        return own.incarnation if chief and own and chief.incarnation == marker.chief_incarnation else ""
 
-    def wait_until_ready(self, link: Link, check: Callable[[], list[str]]) -> None:
-        job, reminder = self.job, Reminder()
-        while True:
-            missing = check()
-            if not missing:
-                return
-            hopeless = contract.unreachable(missing, contract.describe(job), self._contract)
-            if hopeless and reminder.waited > min(_GRAPH_MISMATCH_SECS, self._limit()):
-                raise InitTimeoutError(
-                    f"The chief is training, but the graph of {job.where} differs from its graph, so nobody "
-                    f"initialises {'; '.join(hopeless[:10])}. Give each global variable the same name and "
-                    "device on every task, or make it a local variable."
-                )
-            self._wait(link, reminder, f"the chief to initialise {', '.join(missing[:10])}", self._limit())
-
-    def _wait_for_marker(self, link: Link) -> tuple[Marker | None, Slot]:
-        job, reminder = self.job, Reminder()
-        directory = job.plan.directory
-        us = protocol.Worker(
-            job.task,
-            job.coupling.coupled,
-            self._last,
-            directory.shown_url if directory else None,
-            job.options.run,
+    def _wait_for_marker(self, connection: Connection) -> tuple[Marker | None, Slot]:
+        profile, reminder = self.profile, self._reminder()
+        us = protocol.Candidate(
+            profile.task, profile.coupled, self._last, profile.directory, profile.run_name
         )
         while True:
-            view = job.board.look(link)
-            slot = view.slots.get(job.task, Slot())
+            view = self._markers.look(connection)
+            slot = view.slots.get(profile.task, Slot())
             action = protocol.worker_action(view.markers, slot, us)
             marker = protocol.newest(view.markers.values())
             if action is Join.OVER:
                 raise JobOver("The job has finished, and its parameter servers no longer hold it.")
             if marker is None:
-                if self._last is None and self._chief_keeps_no_markers(link):
+                if self._last is None and self._chief_keeps_no_markers(connection):
                     return None, slot
             elif action is Join.STRAY:
                 raise RecoveryFailedError(
-                    f"The parameter servers now hold run {marker.run_id}, and {job.where} belongs to an "
+                    f"The parameter servers now hold run {marker.run_id}, and {profile.where} belongs to an "
                     "earlier one, so it must not update them. Restart this task to join the new run."
                 )
             elif action is Join.NOW or (
@@ -143,94 +137,63 @@ class Worker(Role):
             elif action in (Join.PARK, Join.REQUEST):
                 wanted = marker.generation + (action is Join.REQUEST)
                 if slot.wants != wanted:
-                    self._write_slot(link, marker, Slot(slot.joined, wanted))
-            self._wait(link, reminder, *self._what_for(view, marker, reminder))
+                    self._write_slot(
+                        connection, marker, Slot(slot.joined, wanted, False, self._slot.incarnation)
+                    )
+            what, limit = self._what_for(view, marker, reminder)
+            self._patience.wait(connection, reminder, what, self._has_started, limit)
 
     def _may_join_ended(self, view: View, marker: Marker, reminder: Reminder) -> bool:
         """Whether to join a run that has ended, instead of waiting for the next one."""
-        job = self.job
         if protocol.agreed(view.markers) is None or marker.state not in (FINISHED, INTERRUPTED):
             return False
-        if not job.model.trains:
+        if not self.profile.trains:
             return True
-        if marker.state != FINISHED or reminder.waited < min(FOLLOW_UP_SECS, self._limit() / 2):
+        limit = self._patience.limit(self._has_started)
+        if marker.state != FINISHED or reminder.waited < min(FOLLOW_UP_SECS, limit / 2):
             return False
-        chief = job.peers.probe([marker.chief]).get(marker.chief)
-        if (
-            chief
-            and chief.present
-            and (marker.term in _terms_joined or chief.incarnation != marker.chief_incarnation)
-        ):
+        chief = self._peers.probe([marker.chief]).get(marker.chief)
+        is_known = marker.term in self._joined_terms
+        if chief and chief.present and (is_known or chief.incarnation != marker.chief_incarnation):
             return False
-        logger.warning("The job finished before %s joined it, so there is nothing left to train.", job.task)
-        self.parts.observer.refusal = "The job has already finished."
-        self.parts.end_loop()
+        logger.warning(
+            "The job finished before %s joined it, so there is nothing left to train.", self.profile.task
+        )
+        self._state.end_loop("The job has already finished.")
         return True
 
-    def _chief_keeps_no_markers(self, link: Link) -> bool:
+    def _chief_keeps_no_markers(self, connection: Connection) -> bool:
         """A stock chief, or one that only restores, initialises the variables and writes no marker."""
-        job = self.job
-        samples = {each.task: each for each in job.hosted_state}
-        live = job.inspector.live(link, samples.values())
-        return len(live) == len(samples) and not any(job.board.look(link, slots=False).markers.values())
+        is_initialised = self._loader.is_initialised(connection)
+        return is_initialised and not any(self._markers.look(connection, slots=False).markers.values())
 
-    def _what_for(self, view: View, marker: Marker | None, reminder: Reminder) -> tuple[str, float]:
-        """What is being waited for, and for how long it may be."""
-        job = self.job
+    def _what_for(self, view: View, marker: Marker | None, reminder: Reminder) -> tuple[str, float | None]:
+        """What is being waited for, and for how long, if that is longer than usual."""
         known = marker or self._last
         chief = known.chief if known else ""
-        name = f"the chief {job.topology.describe(chief)}" if chief else "the chief"
+        name = f"the chief {self.profile.describe(chief)}" if chief else "the chief"
         if marker is not None and marker.state == LOADING:
-            probe = job.peers.probe([chief]).get(chief) if reminder.waited > self._limit() / 2 else None
+            is_late = reminder.waited > self._patience.limit(self._has_started) / 2
+            probe = self._peers.probe([chief]).get(chief) if is_late else None
             # A load of any size is progress for as long as the chief is there.
-            patient = probe is not None and probe.present
-            return (
-                f"{name} to load the parameter servers",
-                job.plan.max_wait_secs if patient else self._limit(),
-            )
-        empty = [host or "the master" for host in view.empty]
+            limit = self.profile.max_wait_secs if probe and probe.present else None
+            return f"{name} to load the parameter servers", limit
+        empty = ", ".join(host or "the master" for host in view.empty)
         if empty:
-            return (
-                f"{name} to come up and {'restore' if known else 'initialise'} {', '.join(empty)}",
-                self._limit(),
-            )
-        return (
-            f"{name} to admit this worker (its run is {marker.state if marker else 'unknown'})",
-            self._limit(),
-        )
+            return f"{name} to come up and {'restore' if known else 'initialise'} {empty}", None
+        return f"{name} to admit this worker (its run is {marker.state if marker else 'unknown'})", None
 
-    def _limit(self) -> float:
-        limit = self.job.options.retry.give_up_after_secs
-        return limit if self.started else min(limit, self.job.plan.max_wait_secs)
-
-    def _wait(self, link: Link, reminder: Reminder, what: str, limit: float) -> None:
-        if reminder.waited >= limit:
-            message = (
-                f"{self.job.where} waited {reminder.waited:.0f} s for {what}. See the chief's log, or raise "
-                "max_wait_secs and give_up_after_secs (RESILIENT_TF_GIVE_UP_AFTER_SECS)."
-            )
-            raise RecoveryFailedError(message) if self.started else _NotReadyInTime(message)
-        reminder.remind(what)
-        link.pause(min(0.03 + reminder.waited / 20, 0.25) * self.job.crowding)
-
-    def _compare_graphs(self, link: Link, marker: Marker) -> None:
-        job = self.job
-        self._contract = job.board.read_contract(link)
-        coupled = marker.coupled and job.coupling.coupled
-        found = contract.differences(contract.describe(job), self._contract, coupled)
+    def _compare_graphs(self, connection: Connection, marker: Marker) -> None:
+        coupled = marker.coupled and self.profile.coupled
+        found = contract.differences(self.profile.contract, self._markers.read_contract(connection), coupled)
         if found and marker.state != FINISHED:
             raise ResilientError(
-                f"{job.where} disagrees with the chief {marker.chief}: {'; '.join(found[:10])}. Start every "
-                "task with the same code, flags and cluster."
+                f"{self.profile.where} disagrees with the chief {marker.chief}: {'; '.join(found[:10])}. "
+                "Start every task with the same code, flags and cluster."
             )
 
-    def _write_slot(self, link: Link, marker: Marker, slot: Slot) -> None:
+    def _write_slot(self, connection: Connection, marker: Marker, slot: Slot) -> None:
         # Coupled workers must not wait for one that takes no part in their steps.
-        if self.job.coupling.coupled or not marker.coupled:
+        if self.profile.coupled or not marker.coupled:
             self._slot = slot
-            self.job.board.write_slots(link, {self.job.task: slot})
-
-    def _post(self, link: Link) -> None:
-        outbox = self.parts.journal.outbox
-        while outbox:
-            self.job.board.post(link, outbox.pop(0))
+            self._markers.write_slots(connection, {self.profile.task: slot})

@@ -5,11 +5,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import gc
 import os
 import sys
-import threading
 import types
 from typing import Any, Callable, Iterator
 
@@ -52,7 +50,6 @@ stock_checkpoint_reader = tf.train.NewCheckpointReader
 _stock_checkpoint_state = tf.train.get_checkpoint_state
 
 USE_DEFAULT = monitored_session.USE_DEFAULT
-SupervisorSaverThread = supervisor.SVTimerCheckpointThread
 OBJECT_GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 GLOBAL_STEP_READ_KEY = "global_step_read_op_cache"
 SAVED_MODEL_INITIALIZERS = "saved_model_initializers"
@@ -96,62 +93,71 @@ def under_distribute_coordinator() -> bool:
 
 # Sessions
 
-Observer = Callable[[list, list, dict, Callable[[], Any]], Any]
-
-
 _MOST_HANDLERS = 64
+_ELEMENTS = (tf.Operation, tf.Tensor, tf.Variable)
 
 
-def _key_of(fetches: Any) -> Any:
-    """Equal for equal nests of ops and tensors, which last as long as their graph. Else `None`."""
+def key_of(fetches: Any) -> Any:
+    """Equal for equal nests of names, ops and tensors, which last as long as their graph. Else `None`."""
     kind = type(fetches)
     if kind is dict or kind is list or kind is tuple:
-        keys = tuple(map(_key_of, fetches.values() if kind is dict else fetches))
+        keys = tuple(map(key_of, fetches.values() if kind is dict else fetches))
         return None if None in keys else (tuple(fetches) if kind is dict else kind, keys)
-    return id(fetches) if isinstance(fetches, (tf.Operation, tf.Tensor)) else None
+    return id(fetches) if isinstance(fetches, _ELEMENTS) else fetches if kind is str else None
 
 
-class ObservedSession(Session):
-    """Passes each `run` through `observer(targets, fetches, feeds, proceed)`, with flat lists."""
+class Fetches:
+    """A nest of fetches, taken apart as `Session.run` does. It raises what that would."""
 
-    def __init__(self, target: str, graph: Any, config: Any, observer: Observer) -> None:
+    def __init__(self, graph: Any, nest: Any) -> None:
+        self._handler = _FetchHandler(graph, nest, {})
+        self.targets, self.tensors = self._handler.targets(), self._handler.fetches()
+        self._nest = nest  # So that no other object takes an id that a key holds.
+
+    def pack(self, session: Any, values: list[Any]) -> Any:
+        return self._handler.build_results(session, values)
+
+
+class CachingSession(Session):
+    """Stock takes the fetches apart anew for each run. Doing it once pays for our helper thread."""
+
+    def __init__(self, target: str, graph: Any, config: Any) -> None:
         super().__init__(target, graph=graph, config=config)
-        self._observer = observer
-        self._unobserved: set[int] = set()
-        self._handlers: dict[Any, Any] = {}
-
-    def run_unobserved(self, fetches: Any, feed_dict: Any) -> Any:
-        self._unobserved.add(threading.get_ident())
-        try:
-            return self.run(fetches, feed_dict)
-        finally:
-            self._unobserved.discard(threading.get_ident())
+        self._known: dict[Any, Fetches] = {}
 
     def _run(self, handle: Any, fetches: Any, feed_dict: Any, *rest: Any) -> Any:
-        """Stock takes the fetches apart anew for each run. Doing it once pays for our helper thread."""
-        key = None if handle or feed_dict or self._closed else _key_of(fetches)
-        handler = self._handlers.get(key)
-        if handler is not None:
-            values = self._do_run(None, handler.targets(), handler.fetches(), {}, *rest)
-            return handler.build_results(self, values)
+        key = None if handle or feed_dict or self._closed else key_of(fetches)
+        known = self._known.get(key)
+        if known is not None:
+            return known.pack(self, self._do_run(None, known.targets, known.tensors, {}, *rest))
         result = super()._run(handle, fetches, feed_dict, *rest)
         if key is not None:
-            if len(self._handlers) >= _MOST_HANDLERS:
-                self._handlers.clear()
-            handler = _FetchHandler(self.graph, fetches, {})
-            if handler.targets() or handler.fetches():
-                self._handlers[key] = handler
+            if len(self._known) >= _MOST_HANDLERS:
+                self._known.clear()
+            known = Fetches(self.graph, fetches)
+            if known.targets or known.tensors:
+                self._known[key] = known
         return result
 
-    def _do_run(self, handle: Any, targets: list, fetches: list, feeds: dict, *rest: Any) -> Any:
-        if threading.get_ident() in self._unobserved:
-            return super()._do_run(handle, targets, fetches, feeds, *rest)
-        return self._observer(
-            targets, fetches, feeds, lambda: Session._do_run(self, handle, targets, fetches, feeds, *rest)
-        )
+
+class SessionProxy(SessionInterface):
+    """Stands for a session, as tfdbg's wrappers do."""
+
+    def __init__(self, session: Any) -> None:
+        self._sess = session
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._sess, name)
+
+    @property
+    def graph(self) -> Any:
+        return self._sess.graph
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        return self._sess.run(*args, **kwargs)
 
 
-class HollowSession(Session):
+class ForwardingSession(Session):
     """A `tf.Session` by type that owns no native session, for subclasses that forward their calls."""
 
     def __init__(self, target: str, graph: Any, config: Any) -> None:
@@ -170,20 +176,21 @@ class HollowSession(Session):
     def mark_closed(self) -> None:
         self._closed = True
 
-    def forward(self, work: Callable[[Any], Any]) -> Any:
-        """Calls `work` with the real session."""
+    def forward(self, fetches: Any, work: Callable[[Any], Any]) -> Any:
+        """Calls `work`, which runs the fetches, with the real session."""
         raise NotImplementedError
 
     def _make_callable_from_options(self, options: Any) -> Callable[..., Any]:
         """Keras runs graph functions through this."""
         made: list[Any] = [None, None]
+        fetches = [*options.fetch, *options.target]
 
         def call_on(real: Any, *args: Any, **kwargs: Any) -> Any:
             if made[0] is not real:
                 made[:] = real, real._make_callable_from_options(options)
             return made[1](*args, **kwargs)
 
-        return lambda *args, **kwargs: self.forward(lambda real: call_on(real, *args, **kwargs))
+        return lambda *args, **kwargs: self.forward(fetches, lambda real: call_on(real, *args, **kwargs))
 
 
 def around_every_run(wrapper: Callable[[Any, list, Callable[[], Any]], Any]) -> Callable[[], None]:
@@ -197,11 +204,6 @@ def around_every_run(wrapper: Callable[[Any, list, Callable[[], Any]], Any]) -> 
 
     BaseSession._call_tf_sessionrun = call
     return lambda: setattr(BaseSession, "_call_tf_sessionrun", original)
-
-
-def fed_tensors(feeds: dict) -> dict:
-    """An observer's feeds as a `feed_dict`. Some versions key them by references to the tensors."""
-    return {(key.deref() if hasattr(key, "deref") else key).name: value for key, value in feeds.items()}
 
 
 def register_graph(session: Any) -> None:
@@ -260,6 +262,23 @@ def control_consumers(op: Any) -> list[Any]:
     return list(op._control_outputs)
 
 
+def definition_of(graph: Any, op_type: str) -> Any:
+    find = getattr(graph, "op_def_for_type", None) or graph._get_op_def
+    return find(op_type)
+
+
+def is_handle(tensor: Any) -> bool:
+    return bool(tensor.dtype == tf.resource or tensor.dtype._is_ref_dtype)
+
+
+def takes_as_handle(op: Any, handle: Any) -> bool:
+    """An op that is given a reference may only want its value."""
+    return any(
+        given is handle and (kind == tf.resource or kind._is_ref_dtype)
+        for given, kind in zip(op.inputs, op._input_types)
+    )
+
+
 def let_take_over_buffer(assignment: Any) -> None:
     """Spares an assignment its copy, as the graph optimiser would. Our own graphs run without that."""
     assignment._set_attr("_grappler_relax_allocator_constraints", tf.AttrValue(b=True))
@@ -311,11 +330,6 @@ def checkpoint_readers() -> dict[str, Any]:
     }
 
 
-def is_queue_runner_thread() -> bool:
-    runner = getattr(getattr(threading.current_thread(), "_target", None), "__self__", None)
-    return isinstance(runner, tf.train.QueueRunner)
-
-
 def only_closes_queue(runner_thread: Any) -> bool:
     return getattr(getattr(runner_thread, "_target", None), "__name__", "") == "_close_on_stop"
 
@@ -357,8 +371,8 @@ class SaverHookView:
         self.hook._checkpoint_dir = directory
         self.hook._save_path = os.path.join(directory, self.basename)
 
-    def wrap_saves(self, context: Callable[[], Any]) -> None:
-        """Runs the hook's saves inside `context()`, if it is stock's own and nothing extends it.
+    def wrap_session(self, wrap: Callable[[Any], Any]) -> None:
+        """Has the hook save with `wrap(session)`, if it is stock's own and nothing extends it.
 
         A subclass or a listener may change the weights around a save, or expect to find its files.
         """
@@ -366,16 +380,17 @@ class SaverHookView:
         patched = [value for name, value in vars(hook).items() if callable(getattr(stock, name, None))]
         if type(hook) is not stock or not all(isinstance(each, _WrappedSave) for each in patched):
             return
-        hook._save = _WrappedSave(hook, context)
+        hook._save = _WrappedSave(hook, wrap)
 
 
 class _WrappedSave:
-    def __init__(self, hook: Any, context: Callable[[], Any]) -> None:
-        self._hook, self._context = hook, context
+    def __init__(self, hook: Any, wrap: Callable[[Any], Any]) -> None:
+        self._hook, self._wrap = hook, wrap
 
     def __call__(self, session: Any, step: int) -> Any:
-        with contextlib.nullcontext() if self._hook._listeners else self._context():
-            return type(self._hook)._save(self._hook, session, step)
+        hook = self._hook
+        is_plain = not hook._listeners and not overrides(hook._get_saver(), "save")
+        return type(hook)._save(hook, self._wrap(session) if is_plain else session, step)
 
 
 def move_summaries(hook: Any, move: Callable[[str], str]) -> None:

@@ -7,19 +7,13 @@ import dataclasses
 import hashlib
 import json
 import re
-from typing import Any, Iterable
+from typing import Any
 
-from . import compat, graphs
+from . import graphs, writes
 from .compat import tf
 
 _VARIABLES = ("Variable", "VariableV2", "VarHandleOp")
 _TABLES = ("MutableHashTableV2", "MutableHashTableOfTensorsV2", "MutableDenseHashTableV2")
-_CALLS = ("If", "While", "Case", "StatefulPartitionedCall")
-_OPTIMIZES = re.compile(r"(Resource)?(Sparse)?Apply[A-Z]")
-_WRITES = re.compile(
-    r"Assign|(Resource)?((Sparse)?Apply[A-Z]|Scatter(?!Nd$|NdNonAliasing)|StridedSliceAssign|CountUpTo)"
-    r"|LookupTable(Import|Insert|Remove)"
-)
 ASSIGNMENTS = ("Assign", "AssignVariableOp")
 
 
@@ -73,9 +67,28 @@ class Model:
         self.tables = self.ops_of_type(*_TABLES)
         self.step_tensor = self._find_step(global_step)
         self.step = None if self.step_tensor is None else self.variable_behind(self.step_tensor)
-        self.writers = self._find_writers()
-        self.writing = graphs.downstream(self.writers)
-        """The writers, and all ops that need them."""
+        self.assigned_devices: dict[str, str] = {}
+        """By op name, once a session has told."""
+        self.writers = writes.find_writers(graph, [*self.variables, *self.tables, *self.custom_resources])
+        """For each op that may write a variable or a table, the ops of those."""
+        declared = [
+            *graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES),
+            *graph.get_collection(tf.GraphKeys.LOCAL_VARIABLES),
+        ]
+        self._initialisers = {getattr(each, "initializer", None) for each in declared}
+        self.updates = {
+            op
+            for op, targets in self.writers.items()
+            if op not in self._initialisers and writes.is_update(op, targets)
+        }
+        """The writers that build on the old value or take input. The others overwrite."""
+        self.locals = {op for op, variable in self.variables.items() if variable.local}
+        self.weights = {op for op, each in self.variables.items() if each.trainable or each is self.step}
+        self.trained = self.weights | {target for op in self.updates for target in self.writers[op]}
+        """The variables and tables that training may have changed."""
+
+    def device_of(self, op: Any) -> str:
+        return self.assigned_devices.get(op.name, str(op.device))
 
     def ops_of_type(self, *types: str) -> list[Any]:
         return [op for name in types for op in self._ops_by_type.get(name, ())]
@@ -103,10 +116,16 @@ class Model:
 
     @property
     def trains(self) -> bool:
-        if self.ops_matching(_OPTIMIZES) or self.graph.get_collection(tf.GraphKeys.TRAIN_OP):
-            return True
-        counters = self.ops_of_type("AssignAdd", "AssignAddVariableOp")
-        return self.step is not None and any(self.writers.get(op) is self.step.op for op in counters)
+        has_train_op = self.graph.get_collection(tf.GraphKeys.TRAIN_OP)
+        return bool(has_train_op or self.updates.intersection(self.writers_of_state()))
+
+    @property
+    def is_assigned_weights(self) -> bool:
+        """Whether the script can set a weight to a value of its own, as an optimizer in Python would."""
+        return any(
+            op not in self._initialisers and self.weights.intersection(targets) and not writes.is_restore(op)
+            for op, targets in self.writers.items()
+        )
 
     def manifest(self) -> dict[str, str]:
         return {variable.name: variable.describe() for variable in self.state}
@@ -115,8 +134,7 @@ class Model:
         return hashlib.sha256(json.dumps(self.manifest(), sort_keys=True).encode()).hexdigest()[:16]
 
     def writers_of_state(self) -> list[Any]:
-        local = {op for op, variable in self.variables.items() if variable.local}
-        return [writer for writer, target in self.writers.items() if target not in local]
+        return [writer for writer, targets in self.writers.items() if not self.locals.issuperset(targets)]
 
     def _read_variables(self) -> dict[Any, Variable]:
         def collected(key: str) -> set[Any]:
@@ -134,33 +152,6 @@ class Model:
     def _find_step(self, given: Any) -> Any:
         step = tf.train.get_global_step(self.graph) if given is None else given
         return None if step is None else self.graph.as_graph_element(step)
-
-    def _find_writers(self) -> dict[Any, Any]:
-        """Maps each op that writes a variable or a mutable table to what it writes."""
-        holders = {*self.variables, *self.tables}
-        writers = {}
-        for op in [*self.ops_matching(_WRITES), *self._calls_that_write()]:
-            inputs = op.inputs if op.type in _CALLS else op.inputs[:1]
-            written = [source for source in map(graphs.source_of, inputs) if source in holders]
-            if written:
-                writers[op] = written[0]
-        return writers
-
-    def _calls_that_write(self) -> list[Any]:
-        calls = self.ops_of_type(*_CALLS)
-        if not calls:
-            return []
-        bodies = {each.signature.name: each.node_def for each in self.graph.as_graph_def().library.function}
-
-        def write(nodes: Iterable[Any], seen: set[str]) -> bool:
-            for node in nodes:
-                called = set(compat.function_names(node)) - seen
-                seen |= called
-                if _WRITES.match(node.op) or any(write(bodies.get(name, ()), seen) for name in called):
-                    return True
-            return False
-
-        return [op for op in calls if write([op.node_def], set())]
 
 
 def is_shared(table: Any) -> bool:

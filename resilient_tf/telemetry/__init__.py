@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from typing import Callable
 
-from ..events import Sink
+from ..events import BackgroundSink, Sink
 from ..options import Options
 from ..storage.stores import open_store
 from .log_file import LogReader, LogWriter
@@ -42,5 +42,5 @@ def open_sinks(
                     story.add(event)
         sinks += [story.add, *metrics]
     if options.on_event is not None:
-        sinks.append(options.on_event)
+        sinks.append(BackgroundSink(options.on_event))
     return sinks

@@ -66,7 +66,9 @@ def _ops_of_phase(model: Model, phase: str) -> set[Any]:
     if phase in ("save", "restore"):
         return graphs.downstream(model.ops_of_type("SaveV2" if phase == "save" else "RestoreV2"))
     if phase == "step":
-        return graphs.downstream(op for op in model.writers_of_state() if op.type not in ASSIGNMENTS)
+        return graphs.downstream(
+            op for op in model.writers_of_state() if op.type not in ASSIGNMENTS or op in model.updates
+        )
     return set(
         model.graph.get_collection(tf.GraphKeys.INIT_OP if phase == "init" else tf.GraphKeys.LOCAL_INIT_OP)
     )

@@ -11,6 +11,7 @@ from resilient_tf.cli import main
 from resilient_tf.recovery import worker
 from resilient_tf.runtime import preemption
 from resilient_tf.runtime.compat import tf
+from resilient_tf.session.local_setup import NotReadyInTime
 
 from .programs import (
     FOREVER,
@@ -102,7 +103,7 @@ def test_a_worker_whose_chief_never_starts_raises_what_stock_does(make_cluster):
     cluster = make_cluster(ps=1)
     start(cluster, only=["ps:0", "worker:1"], arguments={"max_wait_secs": 1})
     assert "for the chief to come up and initialise /job:ps/task:0" in cluster.wait_for_exit("worker:1").error
-    assert issubclass(worker._NotReadyInTime, tf.errors.DeadlineExceededError)
+    assert issubclass(NotReadyInTime, tf.errors.DeadlineExceededError)
 
 
 def _close_when_told(task):

@@ -190,6 +190,10 @@ def test_a_fault_that_never_fires_fails_the_test():
         sess.run(advance)
 
 
+def lost_session():
+    return tf.errors.AbortedError(None, None, "Graph handle is not found: 0000000000000001")
+
+
 class Resetting(tf.train.SessionRunHook):
     def __init__(self, variable):
         self._reset = variable.assign(100)
@@ -199,7 +203,10 @@ class Resetting(tf.train.SessionRunHook):
         self.seen.append(session.run(self._reset))
 
 
-def test_a_replay_sets_up_inputs_again_and_writes_no_trained_state(server_master, caplog):
+@pytest.mark.parametrize("is_lost", [False, True])
+def test_inputs_are_set_up_again_only_in_a_new_session_and_trained_state_never(
+    server_master, caplog, is_lost
+):
     step, advance = counter()
     hook, warm_starts = Resetting(step), []
     count = tf.placeholder(tf.int64, [])
@@ -213,10 +220,12 @@ def test_a_replay_sets_up_inputs_again_and_writes_no_trained_state(server_master
         sess.run(by_hand.initializer, {count: 7})
         feeds = {handle: sess.run(get_handle)}
         assert sess.run([item, queued, advance], feeds) == [7, 0, 101]
-        with inject():
-            assert sess.run([item, queued, advance], feeds) == [7, 0, 102]
-    assert (hook.seen, warm_starts) == ([100, 101], [1])
-    assert "set-up must not overwrite" in caplog.text
+        with inject(lost_session() if is_lost else None):
+            assert sess.run([item, queued, advance], feeds) == ([7, 0, 102] if is_lost else [8, 1, 102])
+    assert (hook.seen, warm_starts) == ([100, 101] if is_lost else [100], [1])
+    assert ("set-up must not overwrite" in caplog.text) == is_lost
+    assert ("the input pipeline starts again" in caplog.text) == is_lost
+    assert ("0 steps lost" in caplog.text) != is_lost
 
 
 def test_a_listener_finds_the_checkpoint_committed(master, run_dir):
@@ -306,6 +315,6 @@ def test_a_replayed_hook_may_wait_for_a_queue_runner(server_master):
         def after_create_session(self, session, coord):
             seen.append(session.run(item))
 
-    with inject(), rtf.ResilientMonitoredSession(server_master, hooks=[Peek()]) as sess:
+    with inject(lost_session()), rtf.ResilientMonitoredSession(server_master, hooks=[Peek()]) as sess:
         sess.run(advance)
     assert seen == [0, 0]

@@ -7,7 +7,7 @@ import threading
 import pytest
 
 import resilient_tf as rtf
-from resilient_tf import slim
+from resilient_tf.frontends import slim
 from resilient_tf.runtime.compat import tf
 from resilient_tf.testing import inject
 

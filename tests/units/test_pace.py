@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from resilient_tf.recovery.pace import Moment, Pace
+from resilient_tf.snapshots.schedule import Moment, Pace
 
 
 def interval(length, usual_rate, rate_meanwhile, streams):

@@ -15,12 +15,24 @@ from resilient_tf import environment
 
 PACKAGE = Path(rtf.__file__).parent
 LAYERS = [
-    {"calls", "errors", "log", "environment", "events", "installation", "policy", "options", "storage"},
+    {
+        "calls",
+        "clock",
+        "errors",
+        "log",
+        "environment",
+        "events",
+        "installation",
+        "policy",
+        "options",
+        "storage",
+    },
     {"runtime"},
     {"checkpoint", "cluster", "telemetry"},
-    {"recovery"},
-    {"monitored", "supervisor", "slim", "hooks", "readers", "debug"},
-    {"patching"},
+    {"recovery", "snapshots"},
+    {"session"},
+    {"debug"},
+    {"frontends", "hooks", "slim"},
     {"cli", "testing"},
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
@@ -72,6 +84,24 @@ def test_importing_the_package_does_not_import_tensorflow():
         "sys.exit('tensorflow' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True, cwd=PACKAGE.parent)
+
+
+def test_recovery_needs_no_tensorflow():
+    names = [".".join(["resilient_tf", *parts]) for parts, _ in modules() if parts[0] == "recovery"]
+    wanted = [name for name in names if not name.endswith(("__init__", "interfaces"))]
+    code = f"import sys, {', '.join(wanted)}; sys.exit('tensorflow' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=PACKAGE.parent)
+
+
+def test_no_modules_import_one_another():
+    trees = {".".join(["resilient_tf", *parts]): (parts, tree) for parts, tree in modules()}
+    imports = {
+        module: {each for name in imported_by(*found) for each in (name, name.rpartition(".")[0])} & set(trees)
+        for module, found in trees.items()
+    }
+    for _ in trees:
+        imports = {module: names for module, names in imports.items() if names & set(imports)}
+    assert imports == {}
 
 
 RELEASED = {

@@ -13,9 +13,9 @@ from resilient_tf.checkpoint.slices import boxes
 from resilient_tf.cluster import identity
 from resilient_tf.cluster.coupling import Coupling
 from resilient_tf.cluster.placement import place
-from resilient_tf.recovery.classify import Meaning, classify
 from resilient_tf.runtime.compat import tf
 from resilient_tf.runtime.model import Model
+from resilient_tf.session.classify import Meaning, classify
 
 JOBS = {"ps": ["p0:1", "p1:1"], "chief": ["c:1"], "worker": ["w0:1", "w1:1"]}
 WORKER = identity.topology_from({"cluster": JOBS, "task": {"type": "worker", "index": 1}})

@@ -4,9 +4,9 @@ import os
 
 import pytest
 
-from resilient_tf.checkpoint.spool import Spool
 from resilient_tf.cluster.markers import Marker, Slot, decode, encode
 from resilient_tf.errors import ResilientError
+from resilient_tf.snapshots.spool import Spool
 
 MARKER = (
     b'{"version": 1, "state": "ready", "run_id": "5f0c", "load": 17, "generation": 3, "term": 9, '
@@ -46,8 +46,8 @@ def test_one_session_never_removes_what_another_is_capturing(tmp_path):
     ours, theirs = (Spool(str(tmp_path), "run", None) for _ in range(2))
     folder = ours.new_folder()
     theirs.trim(1)
-    theirs.remove()
+    theirs.close()
     assert os.path.isdir(folder)
     ours.unpin(folder)
-    theirs.remove()
+    theirs.close()
     assert os.listdir(tmp_path) == []

@@ -56,10 +56,10 @@ class Confinement:
                     continue
 
     def _calls_that_write(self) -> list[tuple[Any, str, tuple[str, ...]]]:
-        from ...monitored import ResilientMonitoredSession
-        from ...patching import install
+        from ...frontends.install import install
+        from ...frontends.monitored import ResilientMonitoredSession
+        from ...frontends.supervisor import Supervisor
         from ...runtime.compat import tensorflow, tf
-        from ...supervisor import Supervisor
 
         stock_supervisor = tf.train.Supervisor
         if self.protected:

@@ -57,7 +57,7 @@ def train(task: Task, protected: bool, directory: str, stop_file: str, barriers:
                 local_init_op=barrier(task, "start", tf.local_variables_initializer())
             )
     if protected:
-        from ...monitored import ResilientMonitoredSession as open_session
+        from ...frontends.monitored import ResilientMonitoredSession as open_session
     else:
         open_session = tf.train.MonitoredTrainingSession  # type: ignore[misc]
         if not task.is_chief:

@@ -1,0 +1,163 @@
+"""Tells a dead peer from a slow step.
+
+A small heartbeat travels the same connections as the steps, in both directions. While it returns,
+nothing is wrong, however long a step takes. When it is late, probes over new connections say why.
+"""
+
+from __future__ import annotations
+
+import socket
+import time
+from concurrent import futures
+from typing import Callable, Collection, TypeVar
+
+from ..calls import Call, ConnectionLost
+from ..errors import RecoveryFailedError, ResilientError
+from ..log import Reminder
+from ..runtime.connection import Connection
+from .peers import Peers
+from .probe import Status
+
+T = TypeVar("T")
+
+_LATE_SECS = 0.5
+_CATCH_UP_SECS = 0.25
+_LEAST_PATIENCE_SECS = 5.0
+_MOST_PATIENCE_SECS = 120.0
+_BULK_BYTES = 16 << 10
+_MOST_EXCUSES = 12
+
+
+class Stall:
+    """How long a late heartbeat has had no excuse.
+
+    It may be queued behind bulk data. Small calls prove little: another thread may be making them over a
+    sound connection while the one that steps need is stuck. So they only stop the clock, and not for ever.
+    """
+
+    def __init__(self, now: float) -> None:
+        self._began = self._looked = now
+        self._quiet_secs = 0.0
+
+    def look(self, now: float, flow_bytes: int) -> None:
+        if flow_bytes >= _BULK_BYTES:
+            self._quiet_secs = 0.0
+        elif not flow_bytes:
+            self._quiet_secs += now - self._looked
+        self._looked = now
+
+    def exceeds(self, patience_secs: float) -> bool:
+        return max(self._quiet_secs, (self._looked - self._began) / _MOST_EXCUSES) > patience_secs
+
+
+class HealthCheck:
+    """Used by the health monitor's thread, and by the controller's while that one waits."""
+
+    def __init__(self, peers: Peers, task: str, give_up_after_secs: float) -> None:
+        self._peers = peers
+        self._task = task
+        self._give_up_after_secs = give_up_after_secs
+        self._patience = _LEAST_PATIENCE_SECS
+        self._silenced: set[str] = set()
+
+    def wait_for_peers(
+        self,
+        limit_secs: float,
+        error_class: type[ResilientError],
+        pause: Callable[[float], None],
+        unused: Collection[str] = (),
+    ) -> str:
+        """Returns once a new session can open, with the tasks that it had to wait for.
+
+        Opening one earlier would leave a thread blocked in TensorFlow at each try.
+        """
+        reminder, missed = Reminder(3.0), set()
+        while True:
+            away = self._peers.away(
+                self._peers.probe(task for task in self._peers.needed if task not in unused)
+            )
+            if not away:
+                break
+            missed |= set(away)
+            self._silenced |= {task for task, result in away.items() if result.status is Status.SILENT}
+            reminder.remind(self._peers.describe(away))
+            if reminder.waited >= limit_secs:
+                raise self._gave_up(error_class, self._peers.describe(away), reminder.waited)
+            pause(min(0.05 + reminder.waited / 100, 0.5))
+        if self._silenced:
+            self._peers.cut(self._silenced)
+            self._silenced = set()
+        return ", ".join(sorted(missed))
+
+    def beat(
+        self,
+        connection: Connection,
+        heartbeat: Callable[[], T],
+        unused: Collection[str],
+        meanwhile: Callable[[], None],
+    ) -> T:
+        """Returns the heartbeat's result. Raises `ConnectionLost` if the connection is in doubt.
+
+        An open session does not miss the `unused` tasks, which may well have finished.
+        """
+        call = Call(heartbeat).start()
+        reminder = Reminder(3.0)
+        wait, stall = _LATE_SECS, Stall(call.started)
+        healthy: Stall | None = None  # The part of it in which every task has answered.
+        silent: set[str] = set()
+        while True:
+            try:
+                result = call.result(wait)
+            except futures.TimeoutError:
+                meanwhile()
+            else:
+                if not silent:
+                    # A slow link earns patience at once, and loses it gradually.
+                    wanted = max(_LEAST_PATIENCE_SECS, 4 * reminder.waited, 0.98 * self._patience)
+                    self._patience = min(wanted, _MOST_PATIENCE_SECS)
+                return result
+            if silent and healthy is not None:
+                # Recorded first, as the cause of the errors that the cut brings.
+                fault = connection.suspend(
+                    ConnectionLost("No answer", ", ".join(sorted(silent)), call.started)
+                )
+                self._peers.cut(silent)
+                raise fault
+
+            probes = self._peers.probe(task for task in self._peers.needed if task not in unused)
+            away = self._peers.away(probes)
+            down = [task for task, each in away.items() if each.status is Status.DOWN]
+            if down:
+                self._silenced |= silent
+                raise ConnectionLost("Connection refused", ", ".join(down), call.started)
+            silent.update(away)
+            now = time.monotonic()
+            stall.look(now, self._peers.flow_bytes)
+            if away or not (silent or all(each.status is Status.SERVING for each in probes.values())):
+                healthy = None
+            else:
+                healthy = healthy or Stall(now)
+                healthy.look(now, self._peers.flow_bytes)
+            if healthy is not None and healthy.exceeds(self._patience):
+                # Doubling keeps a congested link from being cut again and again.
+                self._patience = min(2 * self._patience, _MOST_PATIENCE_SECS)
+                cause = "A connection is stuck, though every task answers"
+                fault = connection.suspend(ConnectionLost(cause, "", call.started))
+                self._peers.cut()
+                raise fault
+            self._remind(reminder, self._peers.describe(away), stall)
+            wait = _CATCH_UP_SECS if healthy is not None and silent else 0.05 if away else _LATE_SECS
+
+    def _remind(self, reminder: Reminder, away: str, stall: Stall) -> None:
+        if away:
+            reminder.remind(away)
+            if reminder.waited >= self._give_up_after_secs:
+                raise self._gave_up(RecoveryFailedError, away, reminder.waited)
+        elif stall.exceeds(self._patience):
+            reminder.remind("the cluster: its tasks are busy, or one whose address is unknown here is away")
+
+    def _gave_up(self, error_class: type[ResilientError], away: str, waited: float) -> ResilientError:
+        return error_class(
+            f"{self._task} on {socket.gethostname()} waited {waited:.0f} s for {away}. Start that task or "
+            "mend the network, or raise give_up_after_secs (RESILIENT_TF_GIVE_UP_AFTER_SECS)."
+        )

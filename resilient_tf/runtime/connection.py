@@ -1,0 +1,159 @@
+"""One `tf.Session` on the cluster, whose calls can be abandoned.
+
+TensorFlow may never give back a call to a task that is away, not even when its session is closed. So
+each call runs on a helper thread while the caller waits in Python, where it can be woken and where signal
+handlers run.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import threading
+import time
+from typing import Any, Callable
+
+from ..calls import Call, ConnectionLost
+from . import compat
+from .compat import tf
+
+
+class Owner(enum.Enum):
+    LIBRARY = enum.auto()
+    """It can be made again at no cost, so any fault ends it."""
+    SCRIPT = enum.auto()
+    """It may hold a batch, so it goes on for as long as the session does."""
+    QUEUE_RUNNER = enum.auto()
+    """The same, and it waits by design."""
+
+
+class Connection:
+    """A session on the user's graph, and one on each of our own graphs. It never outlives a server.
+
+    Our ops live in graphs of their own and reach the user's variables by shared name, which keeps them
+    out of every saved graph and export.
+    """
+
+    def __init__(self, target: str, session: Any, side_config: Any, in_process: bool = False) -> None:
+        self.session = session
+        self.in_process = in_process
+        self.fault: ConnectionLost | None = None
+        """Why it was abandoned."""
+        self.abandoned = threading.Event()
+        self.closed = threading.Event()
+        self._target = target
+        self._side_config = side_config
+        self._suspicion: ConnectionLost | None = None
+        self._side_sessions: dict[Any, Any] = {}
+        self._calls: dict[Call, Owner] = {}
+        self._lock = threading.Lock()
+
+    def call(self, work: Callable[[], Any], owner: Owner = Owner.SCRIPT) -> Any:
+        if self.in_process:
+            return work()
+        call = Call(work)
+        self._calls[call] = owner
+        try:
+            fault = self.fault or (self._suspicion if owner is Owner.LIBRARY else None)
+            if fault is not None:
+                raise fault
+            return call.start().outcome()
+        finally:
+            del self._calls[call]
+
+    def run(self, fetches: Any, feed_dict: Any = None, options: Any = None, run_metadata: Any = None) -> Any:
+        return self.call(lambda: self.session.run(fetches, feed_dict, options, run_metadata))
+
+    def run_side(self, graph: Any, fetches: Any, feed_dict: Any = None, options: Any = None) -> Any:
+        with self._lock:
+            if self.fault is not None:
+                raise self.fault
+            if graph not in self._side_sessions:
+                self._side_sessions[graph] = tf.Session(self._target, graph=graph, config=self._side_config)
+            session = self._side_sessions[graph]
+
+        def run() -> Any:
+            try:
+                return session.run(fetches, feed_dict, options)
+            except tf.errors.UnavailableError:
+                # If it was still preparing these fetches, the session would give the same error for ever.
+                self._drop_side_session(graph, session)
+                raise
+            except RuntimeError as error:
+                if self._side_sessions.get(graph) is session:
+                    raise
+                raise ConnectionLost("Another call met a fault") from error
+
+        return self.call(run, Owner.LIBRARY)
+
+    def run_on(self, graph: Any, fetches: Any, feed_dict: Any = None) -> Any:
+        """A read or a restore of our own, on the user's graph or one of ours."""
+        if graph is not self.session.graph:
+            return self.run_side(graph, fetches, feed_dict)
+        return self.call(lambda: self.session.run(fetches, feed_dict), Owner.LIBRARY)
+
+    def register_graph(self) -> None:
+        self.call(lambda: compat.register_graph(self.session))
+
+    def pause(self, seconds: float) -> None:
+        if self.abandoned.wait(seconds):
+            assert self.fault is not None
+            raise self.fault
+
+    def busy_secs(self) -> float:
+        """The age of the oldest call that does not wait by design."""
+        started = [
+            call.started for call, owner in self._calls.copy().items() if owner is not Owner.QUEUE_RUNNER
+        ]
+        return time.monotonic() - min(started) if started else 0.0
+
+    def abort_calls(self, owner: Owner, error: BaseException, older_than_secs: float = 0.0) -> None:
+        for call, its_owner in self._calls.copy().items():
+            if its_owner is owner and time.monotonic() - call.started >= older_than_secs:
+                call.abort(error)
+
+    def suspend(self, fault: ConnectionLost) -> ConnectionLost:
+        """Ends our own calls until `resume`. Returns the first fault, which is the cause of the others."""
+        with self._lock:
+            first = self._suspicion = self._suspicion or fault
+            first.needs_new_session |= fault.needs_new_session
+        self.abort_calls(Owner.LIBRARY, first)
+        return first
+
+    def resume(self) -> None:
+        self._suspicion = None
+
+    def abandon(self, fault: ConnectionLost) -> None:
+        """Wakes every waiting call with `fault`, and closes the sessions behind their backs."""
+        with self._lock:
+            if self.fault is not None:
+                return
+            self.fault = fault = self._suspicion or fault
+            sessions = [self.session, *self._side_sessions.values()]
+            self._side_sessions.clear()
+        for call in self._calls.copy():
+            call.abort(fault)
+        self.abandoned.set()
+        closing = Call(lambda: _close(sessions))
+        closing.add_done_callback(lambda _: self.closed.set())
+        closing.run() if self.in_process else closing.start()
+
+    def _drop_side_session(self, graph: Any, session: Any) -> None:
+        with self._lock:
+            if self._side_sessions.get(graph) is session:
+                del self._side_sessions[graph]
+                Call(lambda: _close([session])).start()
+
+
+def _close(sessions: list[Any]) -> None:
+    for session in filter(None, sessions):
+        with contextlib.suppress(tf.errors.OpError):
+            session.close()
+
+
+def side_config(device_filters: list[str]) -> Any:
+    """The configuration of a session on one of our own graphs, which have nothing to optimise."""
+    config = tf.ConfigProto(device_filters=device_filters, allow_soft_placement=True)
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    config.graph_options.optimizer_options.opt_level = tf.OptimizerOptions.L0
+    return config

@@ -1,0 +1,65 @@
+"""The script's warm start and restores, for as long as no snapshot holds them. A rollback does them again."""
+
+from __future__ import annotations
+
+import threading
+from typing import Callable, NamedTuple
+
+from ..clock import Clock
+from ..errors import RecoveryFailedError
+from ..recovery.state import Load
+from .caller import Caller
+
+MOST_BYTES = 256 << 20
+_MOST_ENTRIES = 100_000
+
+
+class _Entry(NamedTuple):
+    serial: int
+    redo: Callable[[Caller], object]
+    nbytes: int
+    is_local: bool
+
+
+class RedoLog:
+    def __init__(self, where: str, clock: Clock) -> None:
+        self._where, self._clock = where, clock
+        self._entries: dict[object, _Entry] = {}
+        self._nbytes = 0
+        self._needs_serial = 0
+        """A load from before this lacks a write that the log no longer has."""
+        self._lock = threading.Lock()
+
+    def add(self, key: object, redo: Callable[[Caller], object] | None, nbytes: int, is_local: bool) -> None:
+        """It replaces the entry with the same key. `redo` is `None` for a write that cannot be done again."""
+        serial = self._clock.next_serial()
+        with self._lock:
+            replaced = self._entries.pop(key, None)
+            self._nbytes -= replaced.nbytes if replaced else 0
+            if redo is None or self._nbytes + nbytes > MOST_BYTES or len(self._entries) >= _MOST_ENTRIES:
+                self._needs_serial = serial
+            else:
+                self._entries[key] = _Entry(serial, redo, nbytes, is_local)
+                self._nbytes += nbytes
+
+    def forget_before(self, serial: int, with_locals: bool) -> None:
+        """For a snapshot, or for a commit, which has no local variables."""
+        with self._lock:
+            for key, entry in list(self._entries.items()):
+                if entry.serial < serial and (with_locals or not entry.is_local):
+                    del self._entries[key]
+                    self._nbytes -= entry.nbytes
+                    self._needs_serial = max(self._needs_serial, 0 if entry.is_local else entry.serial)
+
+    def redo(self, load: Load, caller: Caller) -> bool:
+        """Returns whether there was anything to do."""
+        with self._lock:
+            entries, needs_serial = list(self._entries.values()), self._needs_serial
+        if 0 < load.serial < needs_serial:
+            raise RecoveryFailedError(
+                f"A lost parameter server took the run back to before the script's own warm start or "
+                f"restore, which {self._where} cannot repeat. Start this task again, and the script does."
+            )
+        for entry in entries:
+            entry.redo(caller)
+        return bool(entries)

@@ -1,0 +1,389 @@
+"""The session that scripts hold, and the one object that front ends touch.
+
+Its identity stays the same while the one under it is replaced.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import time
+from typing import Any, Callable, Iterator
+
+from ..calls import ConnectionLost, spawn
+from ..checkpoint.contents import Contents
+from ..checkpoint.managers import Managers
+from ..checkpoint.stored.retention import SaverRetention
+from ..clock import Clock
+from ..cluster.marker_store import MarkerStore
+from ..cluster.peers import Peers
+from ..cluster.tokens import Tokens
+from ..errors import RecoveryFailedError
+from ..log import Warnings, logger, one_line
+from ..recovery import roles
+from ..recovery.chief import Chief
+from ..recovery.controller import Controller
+from ..recovery.endings import FINISHED, Ending
+from ..recovery.event_queue import EventQueue
+from ..recovery.state import Outcome, Phase, SharedState
+from ..recovery.worker import Patience, Worker
+from ..runtime import compat
+from ..runtime.compat import tf
+from ..runtime.connection import Connection
+from ..runtime.step_lock import StepLock
+from ..snapshots.spool import Spool
+from ..snapshots.spool_store import SpoolStore, clear_debris
+from .blocked_runs import BlockedRuns
+from .caller import BACKGROUND, SCRIPT, Callbacks, Caller, Kind
+from .checkpointer import Checkpointer
+from .classify import Meaning, classify
+from .connector import Connector
+from .dispatcher import TICK_SECS, Dispatcher
+from .health_monitor import HealthMonitor
+from .job import Job
+from .last_save import LastSave
+from .loader import Loader
+from .local_setup import LocalSetUp, NotReadyInTime
+from .peer_waits import PeerWaits
+from .plan import Plan
+from .progress import Progress
+from .redo_log import RedoLog
+from .reporter import Reporter
+from .restores import Restores
+from .runner import Runner
+from .saves import Saves
+from .shutdown import Shutdown, ending_for
+from .snapshotter import Snapshotter
+
+# The terms of the chiefs that this process has been, and has worked with. A script may open many sessions.
+_own_terms: set[int] = set()
+_joined_terms: set[int] = set()
+
+
+class ScheduledSaves(compat.SessionProxy):
+    """A Saver that is handed this in the session's place saves on a schedule: nobody waits for its files."""
+
+
+class ResilientSession(compat.ForwardingSession):
+    def __init__(self, plan: Plan) -> None:
+        if plan.config is not None and not isinstance(plan.config, tf.ConfigProto):
+            raise TypeError(f"config is a {type(plan.config).__name__}. Give a tf.ConfigProto.")
+        self._job = job = Job(plan)
+        super().__init__(plan.master, plan.graph, job.config)
+        self._close_is_deferred = False
+        self._starting: Caller | None = None
+        self._token_closes = {op for queue in job.coupling.queues for op in queue.closes}
+        controller = self._assemble(job)
+        if job.owns_run and plan.directory is not None:
+            # It may yet be an evaluator, so it takes the directory from a trainer only by saving.
+            plan.directory.prepare()
+        began = time.monotonic()
+        try:
+            self._shutdown.register()
+            outcome = self._start(controller)
+        except BaseException as error:
+            self._events.end(error)
+            self._shutdown.close(error)
+            raise
+        self._reporter.started(outcome, time.monotonic() - began)
+        if job.owns_run:
+            spawn("snapshots", self._take_snapshots)
+
+    # tf.Session
+
+    def run(self, fetches: Any, feed_dict: Any = None, options: Any = None, run_metadata: Any = None) -> Any:
+        if isinstance(fetches, tf.Operation) and fetches.type.startswith("QueueClose"):
+            # A stopping queue runner would close the queue that the other workers take their tokens from.
+            return None if fetches in self._token_closes else self._callable(fetches)()
+        return self._runner.run(self._caller(), fetches, feed_dict, options, run_metadata)
+
+    def make_callable(self, fetches: Any, feed_list: Any = None, accept_options: bool = False) -> Any:
+        if feed_list is not None and not isinstance(feed_list, (list, tuple)):
+            raise TypeError(f"feed_list is a {type(feed_list).__name__}. Give a list or a tuple.")
+        is_plain = isinstance(fetches, tf.Operation) and feed_list is None and not accept_options
+        if is_plain and self._runner.is_fed_by_runner(fetches):
+            return self._callable(fetches)
+        return lambda *values, **settings: self.run(fetches, dict(zip(feed_list or (), values)), **settings)
+
+    def forward(self, fetches: Any, work: Callable[[Any], Any]) -> Any:
+        return self._runner.forward(self._caller(), fetches, work)
+
+    def list_devices(self) -> Any:
+        return self.forward([], lambda real: real.list_devices())
+
+    def partial_run_setup(self, fetches: Any, feeds: Any = None) -> Any:
+        return self.forward([], lambda real: real.partial_run_setup(fetches, feeds))
+
+    def partial_run(self, handle: Any, fetches: Any, feed_dict: Any = None) -> Any:
+        return self.forward(fetches, lambda real: real.partial_run(handle, fetches, feed_dict))
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        # Stock closes on another thread after an exception, where the exception is not in flight.
+        try:
+            self.finish(error)
+        finally:
+            super().__exit__(kind, error, traceback)
+
+    def close(self) -> None:
+        if not self._close_is_deferred:
+            self._close_after(sys.exc_info()[1])
+
+    # For front ends
+
+    @property
+    def is_over(self) -> bool:
+        """Whether the job has ended around this task."""
+        return self._state.now.is_over
+
+    @contextlib.contextmanager
+    def first_set_up(self, replay: Callable[[], None]) -> Iterator[None]:
+        """For what a front end does once the session is open. `replay` does it again in each new one."""
+        seen = self._state.now
+        with self._callbacks.made_as(Caller(Kind.SET_UP, guard=self._local_set_up.start_guard)):
+            yield
+        self._local_set_up.replays.append(replay)
+        self._events.request(lambda role: role.note_open())
+        unasked = [ConnectionLost("A fault interrupted the hooks' set-up", needs_new_session=True)]
+
+        def start_over(connection: Connection) -> None:
+            # A session that was opened meanwhile could not know of the replay.
+            if connection is not seen.connection and unasked:
+                raise unasked.pop()
+
+        self._dispatcher.call(start_over)
+
+    def save(self, saver: Any, handed: Any, *arguments: Any) -> Any:
+        """`handed` is what the Saver was given: this session, or a wrapper of it."""
+        is_scheduled = isinstance(handed, ScheduledSaves) and not self._close_is_deferred
+        return self._saves.save(self._caller(), is_scheduled, saver, self, *arguments)
+
+    def watch_save(self, saver: Any, latest_filename: str | None, save: Callable[[], Any]) -> Any:
+        return self._saves.watch_save(saver, latest_filename, save)
+
+    def restore(self, saver: Any, handed: Any, save_path: Any) -> None:
+        caller = self._caller()
+        if caller.connection is None:
+            self._checkpointer.wait_for_deferred_capture()
+        self._restores.restore(caller, saver, self, save_path)
+
+    @contextlib.contextmanager
+    def joining_threads(self) -> Iterator[None]:
+        """While the script waits for its other threads, their calls do not wait for a recovery."""
+        self._dispatcher.is_joining_threads = True
+        try:
+            yield
+        finally:
+            self._dispatcher.is_joining_threads = False
+
+    def finish(self, error: BaseException | None) -> None:
+        """Commits what is pending and ends the run. The session stays usable, for a last save."""
+        self._shutdown.finish(error or self._job.plan.recorded_error())
+
+    @contextlib.contextmanager
+    def closing_after(self, error: BaseException | None, hook_asked_to_stop: bool) -> Iterator[None]:
+        """Closes once stock's own ending has run, which would swallow the error of a failed last commit."""
+        self._close_is_deferred = True
+        if hook_asked_to_stop:
+            self._shutdown.note_unnoticed_rollback()
+        try:
+            with self._shutdown.watching_for_rollback():
+                if ending_for(error) is FINISHED:
+                    # The hooks' `end` methods expect every save to be committed.
+                    self._shutdown.flush()
+                yield
+        except BaseException as raised:
+            error = raised
+            raise
+        finally:
+            self._close_is_deferred = False
+            self._close_after(error)
+
+    def _caller(self) -> Caller:
+        caller = self._callbacks.caller()
+        if caller is not None:
+            return caller
+        if self._progress.steps_made:
+            return SCRIPT
+        state = self._state.now
+        # Before the start, only threads of `init_fn` have the session.
+        return (self._starting or SCRIPT) if state.start else Caller(Kind.LOAD, state.connection)
+
+    def _callable(self, op: Any) -> Callable[[], None]:
+        """Runs one op by TensorFlow's fast path, as queue runners do for every example."""
+        made: list[Any] = [None]
+
+        def run_on(real: Any) -> None:
+            if made[0] is None or made[0][0] is not real:
+                made[0] = real, real.make_callable(op)
+            made[0][1]()
+
+        return lambda: self._runner.forward(self._callbacks.caller() or BACKGROUND, op, run_on)
+
+    def _close_after(self, error: BaseException | None) -> None:
+        self.mark_closed()
+        self._shutdown.close(error or self._job.plan.recorded_error())
+
+    def _assemble(self, job: Job) -> Controller:
+        plan, options, clock = job.plan, job.options, Clock()
+        self._state = state = SharedState(plan.request_stop)
+        self._events = events = EventQueue(state)
+        self._callbacks = callbacks = Callbacks()
+        self._progress = progress = Progress(job.model.step is not None)
+        markers, tokens = MarkerStore(job.placement.hosts, job.model), Tokens(job.coupling)
+        peers = Peers(job.topology, job.placement.visible, plan.master)
+        step_lock, redo_log = StepLock(), RedoLog(job.where, clock)
+
+        def confirm(connection: Connection) -> None:
+            if not job.in_process:
+                roles.confirm(markers, connection, state.now.marker)
+
+        saver = plan.schedule.saver if plan.schedule else plan.saver
+        self._contents = contents = Contents(job.model, saver, job.in_process, job.is_hosted)
+        hosts = " ".join(map(job.topology.describe, job.placement.hosts))
+        spool = Spool(
+            options.spool_dir,
+            plan.directory.url if plan.directory else job.task + hosts,
+            options.spool_max_bytes,
+        )
+        self._store = store = SpoolStore(spool, job.model, contents)
+        self._snapshotter = snapshotter = Snapshotter(
+            job, state, store, contents, progress, step_lock, redo_log, confirm, clock
+        )
+        loader = Loader(
+            job, state, self, store, snapshotter, contents, tokens, progress, callbacks, confirm, clock
+        )
+        self._reporter = reporter = Reporter(job, state, markers, progress)
+
+        self._dispatcher = dispatcher = Dispatcher(
+            job, state, events, progress, confirm, self._retried_in_place
+        )
+        managers = Managers(plan.directory, options)
+        self._checkpointer = checkpointer = Checkpointer(
+            job, state, events, dispatcher, managers, store, snapshotter, contents, progress, reporter, clock
+        )
+        self._runner = runner = Runner(
+            job, state, dispatcher, progress, step_lock, redo_log, checkpointer.wait_for_deferred_capture
+        )
+        last_save = LastSave(job, state, self, checkpointer, snapshotter, loader, contents, progress)
+        self._shutdown = Shutdown(
+            job,
+            state,
+            events,
+            dispatcher,
+            checkpointer,
+            managers,
+            last_save,
+            loader,
+            progress,
+            reporter,
+            peers,
+            self._on_closed,
+        )
+        self._saves = Saves(job, state, checkpointer, managers, contents, progress, self._shutdown)
+        self._restores = Restores(
+            job, dispatcher, loader, snapshotter, contents, progress, redo_log, callbacks, confirm
+        )
+
+        self._local_set_up = LocalSetUp(
+            job, state, markers, loader, runner, progress, redo_log, callbacks, self._on_recover
+        )
+        connector = Connector(
+            job,
+            state,
+            HealthMonitor(job, state, events, markers, peers, progress, reporter),
+            self._local_set_up,
+            PeerWaits(job, state, runner, peers, tokens),
+            BlockedRuns(job, runner, progress),
+            confirm,
+            self._recovered,
+        )
+        role = _role(job, job.profile, state, markers, loader, peers, clock)
+        return Controller(state, events, role, connector, options.retry, clock)
+
+    def _start(self, controller: Controller) -> Outcome:
+        job, plan, directory = self._job, self._job.plan, self._job.plan.directory
+        falls_short = self._contents.omissions.why_captures_fall_short if job.owns_run else None
+        if falls_short and self._snapshotter.enabled:
+            self._snapshotter.disable(
+                "There will be no snapshots, so a lost parameter server costs all work since the last "
+                f"checkpoint. Only {type(self._contents.saver).__name__} itself can save all that it "
+                f"restores: {falls_short}."
+            )
+        for warning in self._contents.omissions.warnings() if job.owns_run and directory else ():
+            logger.warning("%s", warning)
+        outcome = controller.start()
+        spawn("controller", controller.serve)
+        guard = self._local_set_up.start_guard
+        if guard is not None:
+            self._starting = Caller(
+                Kind.SCRIPT, guard=guard.narrowed(lambda holder: holder not in job.model.locals)
+            )
+        if directory is None:
+            return outcome
+        if not job.owns_run:
+            directory.join(plan.is_chief)
+        if (
+            plan.is_chief
+            and plan.resumes
+            and outcome.action != "initialise"
+            and isinstance(plan.saver, tf.train.Saver)
+        ):
+            SaverRetention(plan.saver, directory.script_path, directory.holds).inherit(directory.listed())
+        if plan.is_chief and plan.schedule is not None:
+            if not falls_short:
+                self._checkpointer.check_route(plan.schedule.saver, directory)
+            if job.model.trains:
+                clear_debris(directory.local_path)
+        return outcome
+
+    def _take_snapshots(self) -> None:
+        snapshotter, warnings, failures = self._snapshotter, Warnings(), 0
+        # Scripts save as soon as their session is open, and that capture is a snapshot too.
+        snapshotter.postpone()
+        while not self._shutdown.begun.wait(TICK_SECS) and self._events.failure is None:
+            seen = self._state.now
+            if seen.phase is not Phase.RUNNING:
+                continue
+            self._reporter.progress(snapshotter.age_secs())
+            try:
+                if snapshotter.is_due():
+                    snapshotter.take(seen.connection)
+                    failures = 0
+            except Exception as error:
+                meaning = classify(error, self._job.options.retry)
+                if meaning is Meaning.BUG:
+                    warnings.once("bug", f"A snapshot failed ({one_line(error)}). Training goes on.")
+                # The heartbeat meets the same fault, unless only the capture's fetches are broken.
+                failures = failures + 1 if meaning is Meaning.TRANSPORT and self._state.now is seen else 0
+                if failures > 1:
+                    self._events.post_fault(seen, ConnectionLost(one_line(error), needs_new_session=True))
+
+    def _recovered(self, fault: ConnectionLost, outcome: Outcome, is_new: bool) -> None:
+        interrupted, self._runner.interrupted = self._runner.interrupted, None
+        self._reporter.recovered(fault, outcome, is_new, repeats_step=interrupted is not None)
+
+    def _retried_in_place(self, fault: ConnectionLost) -> None:
+        self._recovered(fault, Outcome("retry"), is_new=False)
+        self._on_recover()
+
+    def _on_recover(self) -> None:
+        if self._job.options.on_recover is not None:
+            self._job.options.on_recover(self)
+
+    def _on_closed(self, ending: Ending) -> None:
+        marker = self._state.now.marker
+        if marker is not None and isinstance(self._events.failure, RecoveryFailedError):
+            # The script did not choose to leave the run, so its next session may take it up.
+            _own_terms.discard(marker.term)
+        if ending is FINISHED and self._snapshotter.enabled:
+            self._store.discard()
+        if self._job.plan.is_chief:
+            self._store.close()
+
+
+def _role(job: Job, *arguments: Any) -> roles.Role:
+    if not job.plan.is_chief:
+        return Worker(*arguments, patience=Patience(job.profile, NotReadyInTime), joined_terms=_joined_terms)
+    if job.in_process:
+        return roles.Standalone(*arguments)
+    return roles.Evaluator(*arguments) if job.only_restores else Chief(*arguments, own_terms=_own_terms)

@@ -1,0 +1,165 @@
+"""Captures the run's state between two steps, as often as the budget pays for."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from typing import Any, Callable
+
+from ..checkpoint.capture import SlowLinkError
+from ..checkpoint.contents import Contents
+from ..clock import Clock
+from ..log import Warnings
+from ..recovery.state import SharedState
+from ..runtime.connection import Connection
+from ..runtime.step_lock import STEP_PATIENCE_SECS, StepLock
+from ..snapshots.manifest import Snapshot
+from ..snapshots.schedule import LEAST_INTERVAL_SECS, Moment, Pace
+from ..snapshots.store import Origin, SnapshotStore
+from .job import Job
+from .progress import Progress
+from .redo_log import RedoLog
+
+_RETRY_SECS = 5.0
+_TYPICAL_BYTES_PER_SEC = 500e6
+
+
+class _HalfRestored(Exception):
+    """The script's own restore has overlapped the capture."""
+
+
+class Snapshotter:
+    def __init__(
+        self,
+        job: Job,
+        state: SharedState,
+        store: SnapshotStore,
+        contents: Contents,
+        progress: Progress,
+        step_lock: StepLock,
+        redo_log: RedoLog,
+        confirm: Callable[[Connection], None],
+        clock: Clock,
+    ) -> None:
+        self.enabled = job.options.snapshot_budget > 0 and not job.in_process and job.owns_run
+        self._job, self._state, self._store, self._contents = job, state, store, contents
+        self._progress, self._step_lock, self._redo_log = progress, step_lock, redo_log
+        self._confirm, self._clock = confirm, clock
+        # A synchronous chief's update is always in flight, and may be waiting for the very thread that saves.
+        self._patience_secs = 0.1 if job.coupling.aggregating else STEP_PATIENCE_SECS
+        self._warnings = Warnings()
+        self._lock = threading.Lock()
+        self._pace = Pace(job.options.snapshot_budget)
+        self._captures: set[object] = set()
+        self._warm_connection: Connection | None = None
+        self._taken_at: float | None = None
+        self._not_before = 0.0
+        self._seen = -1, 0
+        """The writes and the workers that the last snapshot has seen."""
+
+    @property
+    def streams(self) -> bool:
+        """Whether a capture goes on beside training, because no pause would give one instant."""
+        return bool(self._state.now.workers) and not self._job.coupling.coupled
+
+    def disable(self, reason: str) -> None:
+        self.enabled = False
+        self._warnings.once(reason, reason)
+
+    def age_secs(self) -> float | None:
+        return None if self._taken_at is None else time.monotonic() - self._taken_at
+
+    def is_due(self) -> bool:
+        workers, age = self._state.now.workers, self.age_secs()
+        changed = workers or (self._progress.writes, workers) != self._seen
+        if not (self.enabled and changed) or self._captures or time.monotonic() < self._not_before:
+            return False
+        with self._lock:
+            return age is None or age >= self._pace.interval_secs(self.streams)
+
+    def postpone(self, seconds: float = LEAST_INTERVAL_SECS) -> None:
+        self._not_before = time.monotonic() + seconds
+
+    def take(self, connection: Connection, patience_secs: float = float("inf")) -> None:
+        """Takes a snapshot. Trouble with the store or a slow link only warns."""
+        if not self.enabled:
+            return
+        self.postpone(_RETRY_SECS)
+        try:
+            with contextlib.suppress(OSError, _HalfRestored):
+                self._store.release(self._capture(connection, self._contents.saver, patience_secs, None))
+        except SlowLinkError as error:
+            self.postpone(_RETRY_SECS / self._job.options.snapshot_budget)
+            self._warnings.once("slow", f"The link is slow ({error}), so snapshots give way to training.")
+
+    def capture(self, connection: Connection, saver: Any, fallback: str) -> Snapshot:
+        """Captures for a checkpoint: in the store, or else under `fallback`. Release it afterwards."""
+        token = object()
+        self._captures.add(token)
+        try:
+            return self._capture(connection, saver, self._patience_secs, fallback)
+        finally:
+            self._captures.discard(token)
+
+    def note_commit(self, serial: int) -> None:
+        self._store.note_commit(serial)
+        self._redo_log.forget_before(serial, with_locals=False)
+
+    def stop_steps(self, connection: Connection, grace_secs: float) -> None:
+        self._step_lock.shut(grace_secs, self._patience_secs, connection.abandoned.is_set)
+
+    def _capture(
+        self, connection: Connection, saver: Any, patience_secs: float, fallback: str | None
+    ) -> Snapshot:
+        keep, streams = self.enabled and self._contents.is_like_ours(saver), self.streams
+        seen, began = (self._progress.writes, self._state.now.workers), [self._now()]
+
+        def hold(fetch: Callable[[], None]) -> Origin:
+            with contextlib.ExitStack() as pause:
+                if not streams:
+                    pause.enter_context(self._step_lock.paused(patience_secs, connection.abandoned.is_set))
+                began[0] = self._now()
+                origin = self._fetch(fetch, may_overlap_steps=streams, is_optional=fallback is None)
+            self._confirm(connection)
+            return origin
+
+        snapshot = self._store.capture(connection, saver, hold, keep, fallback)
+        if keep:
+            self._redo_log.forget_before(snapshot.serial, with_locals=True)
+            # The first capture in a session also pays for TensorFlow's preparing it.
+            is_warm = connection is self._warm_connection
+            most_secs = float("inf") if is_warm else self._contents.nbytes / _TYPICAL_BYTES_PER_SEC
+            with self._lock:
+                self._pace.record(began[0], self._now(), streams, most_secs)
+            self._warm_connection, self._taken_at, self._not_before, self._seen = (
+                connection,
+                began[0].time,
+                0.0,
+                seen,
+            )
+        return snapshot
+
+    def _fetch(self, fetch: Callable[[], None], may_overlap_steps: bool, is_optional: bool) -> Origin:
+        lock, progress = self._step_lock, self._progress
+        # During a pause, only a step that was already in flight can end.
+        for _ in range(2):
+            ended, restores, state = lock.ended, progress.restores, self._state.now
+            origin = Origin(self._clock.next_serial(), state.load.id, state.load.warm_start_done)
+            progress.note_capture(origin.serial)
+            fetch()
+            if is_optional and (restores % 2 or progress.restores != restores):
+                raise _HalfRestored
+            if may_overlap_steps or lock.ended == ended:
+                break
+        is_torn = lock.ended != ended or (lock.in_flight and not self._job.coupling.aggregating)
+        if is_torn and not may_overlap_steps:
+            self._warnings.once(
+                "torn",
+                "A step did not pause for a capture, so a snapshot or a checkpoint may hold part of that "
+                "step, as one of stock's may.",
+            )
+        return origin
+
+    def _now(self) -> Moment:
+        return Moment(time.monotonic(), self._progress.steps_made)
