@@ -78,7 +78,8 @@ def announce_exit(master: str, placement: Placement, peers: Peers, ours: Marker)
     )
 
     def announce() -> None:
-        if set(store.look(connection, slots=False).markers.values()) == {ours}:
+        found = store.look(connection, slots=False).markers.values()
+        if all(each and (each.term, each.state) == (ours.term, ours.state) for each in found):
             store.write_marker(connection, dataclasses.replace(ours, chief_exited=True))
 
     # Some versions of Python start no thread at exit.

@@ -82,15 +82,14 @@ class Chief(Role):
             )
         self._slots.update(view.slots)
         self._count_workers()
-        asking = protocol.regroup_requests(view.slots, marker) if marker.state == READY else []
+        if marker.state != READY:
+            return
+        asking = protocol.regroup_requests(view.slots, marker)
         if asking:
             raise ConnectionLost("A worker asked to regroup", ", ".join(asking))
         is_trained = self._state.now.workers if view.step is None else view.step != marker.loaded_step
-        if (
-            is_trained
-            and not marker.warm_start_done
-            and self._clock.now() > self._opened_at + _WARM_START_SECS
-        ):
+        is_late = self._clock.now() > self._opened_at + _WARM_START_SECS
+        if is_trained and is_late and not marker.warm_start_done:
             self.record(warm_start_done=True)
         if marker.committed < self._loader.committed_serial:
             self._write(connection, committed=self._loader.committed_serial)

@@ -109,7 +109,7 @@ class Runner:
         """Whether the op is of the kind that a queue runner runs, and so waits by design."""
         runners = self._job.model.graph.get_collection(tf.GraphKeys.QUEUE_RUNNERS)
         is_listed = any(op is graphs.op_of(each) for runner in runners for each in runner.enqueue_ops)
-        return is_listed or op.type.startswith("QueueEnqueue")
+        return is_listed or op.type.startswith("QueueEnqueue") or op in self._job.coupling.aggregating
 
     def renew_handles(self, connection: Connection) -> None:
         """From now on, iterator handles from earlier sessions are swapped for their successors."""

@@ -132,7 +132,8 @@ def test_a_stray_worker_cannot_update_the_next_run(make_cluster, restart_servers
     cluster.kill("worker:0")
     if restart_servers:
         cluster.restart("ps:0")
-    cluster.start(train, (FOREVER, {"directory": "fresh", "own_steps": {"worker:0": 7}}), only=["worker:0"])
+    settings = {"directory": "fresh", "own_steps": {"worker:0": 7}, "options": {"run": "next"}}
+    cluster.start(train, (FOREVER, settings), only=["worker:0"])
     assert cluster.wait_for_exit("worker:0").value["state"]["global_step"] == 7
     assert "belongs to an earlier one" in cluster.wait_for_exit("worker:1").error
 
