@@ -127,6 +127,20 @@ def wait_for_snapshot(cluster):
     return step
 
 
+def wait_for_strike(task):
+    """In a task: goes on once the test's `struck_by` is done."""
+    task.report("waiting")
+    while not os.path.exists(os.environ["STOP_FILE"] + ".struck"):
+        time.sleep(0.01)
+
+
+def struck_by(cluster, fault, task="worker:0"):
+    cluster.wait_until(lambda: "waiting" in cluster.result()[task].reports)
+    fault()
+    (cluster.shared / "stop.struck").touch()
+    return cluster
+
+
 def reset_until(cluster, task, noticed, witness="worker:0"):
     """TensorFlow 1.15 sometimes rides out a reset with no error, so it may take several."""
 

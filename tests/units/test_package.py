@@ -96,7 +96,7 @@ def test_recovery_needs_no_tensorflow():
 def test_no_modules_import_one_another():
     trees = {".".join(["resilient_tf", *parts]): (parts, tree) for parts, tree in modules()}
     imports = {
-        module: {each for name in imported_by(*found) for each in (name, name.rpartition(".")[0])} & set(trees)
+        module: {each for name in imported_by(*found) for each in (name, name.rpartition(".")[0])}
         for module, found in trees.items()
     }
     for _ in trees:

@@ -1,4 +1,4 @@
-"""Markers and snapshots outlive a task, so a later release must read those of format 1."""
+"""Markers and snapshots outlive a task, so a later release must read those of each format."""
 
 import os
 
@@ -16,6 +16,10 @@ SLOT = b'{"version": 1, "joined": 3, "wants": 4, "left": false}'
 SNAPSHOT = (
     '{"version": 1, "run_id": "5f0c", "serial": 7, "signature": "ab12", "step": 120, "finite": true, '
     '"weights_finite": true, "trained": true}'
+)
+SNAPSHOT_2 = (
+    '{"version": 2, "run_id": "5f0c", "serial": 7, "signature": "ab12", "step": 120, "finite": true, '
+    '"weights_finite": true, "trained": true, "load": 3, "parent": 5}'
 )
 
 
@@ -40,6 +44,12 @@ def test_a_snapshot_of_format_1_is_read_unless_others_could_have_written_it(tmp_
     assert spool.snapshots() == []
     with pytest.raises(PermissionError):
         spool.new_folder()
+
+
+def test_a_snapshot_of_format_2_is_read(tmp_path):
+    spool = Spool(str(tmp_path), "run", None)
+    (tmp_path / spool.new_folder() / "snapshot.json").write_text(SNAPSHOT_2)
+    assert [(each.serial, each.load, each.parent) for each in spool.snapshots()] == [(7, 3, 5)]
 
 
 def test_one_session_never_removes_what_another_is_capturing(tmp_path):
