@@ -30,6 +30,8 @@ class Job:
     tuned_save_secs: float = 5
     waits_for_chief: bool = True
     """Spares default stock its 30 s sleep at the first start, which only one case is about."""
+    installed: bool = False
+    """Whether our tasks call `install()` first, as they do under `resilient-tf run`."""
     side: str = OURS
     directory: str = ""
     stop_file: str = ""

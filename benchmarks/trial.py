@@ -7,6 +7,7 @@ import math
 import time
 from typing import Any, Callable
 
+import resilient_tf as rtf
 from resilient_tf.testing import Cluster, ClusterError, Result
 
 from .job import OURS, TUNED, Job, call
@@ -24,6 +25,8 @@ class Trial(Cluster):
 
     def __init__(self, side: str, job: Job, ps: int = 2, workers: int = 2, **more: Any) -> None:
         env = {"TF_GRPC_DEFAULT_OPTIONS": _TUNED_GRPC} if side == TUNED else {}
+        if job.installed and side == OURS:
+            more["setup"] = rtf.install
         super().__init__(ps, workers, private_disks=side == OURS, env=env, **more)
         self.workers = [task for task in self.tasks if task.startswith("worker")]
         self.job = dataclasses.replace(

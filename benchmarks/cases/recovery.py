@@ -43,6 +43,20 @@ def _reset_ps(trial: Trial) -> None:
     trial.reset("ps:0", 1.0)
 
 
+def _reset_under_run(variables: int) -> Case:
+    def run(setting: Setting) -> dict[str, float]:
+        job = Job("tables", 0, int(setting.size(variables, 10)), installed=True)
+        with Trial(setting.side, job, workers=1) as trial:
+            trial.warm_up(setting.size(1.5, 0.5))
+            _reset_ps(trial)
+            return trial.recovery(setting.size(180, 6))
+
+    method = f"One worker trains {variables:,} variables as under `run`, and a PS is reset for 1 s."
+    return Case(
+        f"reset-{variables}-variables", method, run, [_NO_STEP_LOST, _back_within(0.3)], (OURS, STOCK)
+    )
+
+
 def _kill(task: str) -> Callable[[Trial], None]:
     return lambda trial: trial.kill(task, restart_after=0.5)
 
@@ -146,6 +160,8 @@ CASES = [
         _NO_STEP_LOST,
         _back_within(2),
     ),
+    _reset_under_run(10),
+    _reset_under_run(10_000),
     _fault(
         "killed-chief", "the chief is killed for 0.5 s", _kill("worker:0"), _NO_STEP_LOST, _back_within(3)
     ),

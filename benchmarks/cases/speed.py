@@ -134,7 +134,7 @@ _ONE_SECOND_MORE = Target(
 )
 
 CASES = [
-    _rate("empty-steps", "empty", "a graph that only counts them", 0.93),
+    _rate("empty-steps", "empty", "a graph that only counts them", 0.95),
     _rate("convnet-rate", "convnet", "a convolutional network on scikit-learn's digits", 0.97),
     _rate("embeddings-rate", "embeddings", "a partitioned embedding model", 0.97),
     Case(
