@@ -54,7 +54,7 @@ class Marker:
     warm_start_done: bool | None = None
     """Whether the chief is past all that its script writes before training. Older releases leave it out."""
     restoring: bool = False
-    """Whether the script's own restore is under way, so that the servers may hold parts of two models."""
+    """Whether the script's own restore or a redo is under way. The servers may hold parts of two models."""
     committed: int = 0
     """The serial of a commit that the directory has held."""
 

@@ -7,7 +7,7 @@ import functools
 import inspect
 import os
 import sys
-from typing import Any, Callable
+from typing import Any, Callable, Iterator
 
 from .. import environment
 from ..log import logger
@@ -60,6 +60,7 @@ class ResilientMonitoredSession(tf.train.MonitoredSession):
         compat.require_graph_mode("ResilientMonitoredSession")
         scaffold = scaffold or tf.train.Scaffold()
         self._session: ResilientSession | None = None
+        self._coordinator: Any = None
 
         own_hooks = [*(chief_only_hooks or ()), *(hooks or ())] if is_chief else []
         own_savers = _saver_hooks(own_hooks)
@@ -89,6 +90,10 @@ class ResilientMonitoredSession(tf.train.MonitoredSession):
             view.wrap_session(ScheduledSaves)
 
         def create() -> ResilientSession:
+            if self._session is not None:
+                setting_up.close()
+                self._session.hand_over()
+            self._coordinator = None
             scaffold.finalize()
             saver_calls.divert()
             schedules = [
@@ -123,14 +128,20 @@ class ResilientMonitoredSession(tf.train.MonitoredSession):
             setting_up.enter_context(self._session.first_set_up(lambda: self._replay(all_hooks)))
             return self._session
 
-        self._coordinator: Any = None
+        @contextlib.contextmanager
+        def opening() -> Iterator[None]:
+            with setting_up:
+                yield
+                self._coordinator = compat.coordinator_of(self)
+
+        setting_up = contextlib.ExitStack()
         try:
             if directory is not None and main_savers:
                 # The hooks write there as soon as they begin.
                 directory.open_for_writing()
-            with contextlib.ExitStack() as setting_up:
+            with opening():
                 super().__init__(_Creator(create), all_hooks, stop_grace_period_secs)
-                self._coordinator = compat.coordinator_of(self)
+            compat.around_reopening(self, opening)
         except BaseException:
             if self._session is not None:
                 self._session.close()

@@ -35,7 +35,7 @@ class Chief(Role):
         """Each as last seen, which outlives the server that held it."""
         self._start: Start | None = None
         self._holds_run = self._is_writing_weights = False
-        self._ending = READY
+        self._state_when_set_up = READY
         self._opened_at = float("inf")
         self._unreported: Outcome | None = None
         self._high_water: tuple[int, float] | None = None
@@ -58,7 +58,7 @@ class Chief(Role):
         step = self._loader.read_step(connection)
         if self.profile.coupled:
             self._loader.drain_tokens(connection, step or 0)
-        self._write(connection, state=self._ending, was_ready=True)
+        self._write(connection, state=self._state_when_set_up, was_ready=True)
         self._is_writing_weights = False
         self._count_workers()
         return self._unreported or Outcome(
@@ -68,10 +68,9 @@ class Chief(Role):
     def set_up_done(self) -> None:
         self._unreported = None
 
-    def check(self, connection: Connection) -> Outcome:
-        outcome = super().check(connection)
-        self._write(connection)  # The fault may have cut a write short.
-        return outcome
+    def resume(self, connection: Connection) -> None:
+        if self._marker is not self._state.now.marker:
+            self._write(connection)  # The fault has cut a write short.
 
     def react(self, connection: Connection, view: View) -> None:
         marker = self._ours
@@ -110,7 +109,7 @@ class Chief(Role):
         if ending not in (FINISHED, INTERRUPTED):
             return
         if self._repair_for(connection, self._markers.look(connection)) is Repair.REJOIN:
-            self._ending = FINISHED if ending == FINISHED else READY
+            self._state_when_set_up = FINISHED if ending == FINISHED else READY
             self._write(connection, state=ending)
 
     @property
@@ -141,13 +140,13 @@ class Chief(Role):
 
     def _begin(self, connection: Connection, view: View) -> Outcome:
         profile, loader = self.profile, self._loader
-        record, last = loader.record(), protocol.newest(view.markers.values())
+        record, last = loader.read_directory(), protocol.newest(view.markers.values())
         # Our own half-written markers must not turn a restart into a resumption.
         if self._start not in (Start.RESTART, Start.AFRESH):
             self._start = self._choose_start(connection, view, record)
         if self._start is Start.AFRESH:
             loader.start_afresh()
-            record = loader.record()
+            record = loader.read_directory()
         own = self._peers.probe([profile.task]).get(profile.task)
         term = max(last.term + 1 if last else 0, self._clock.next_serial() // 1000)
         ours: dict[str, Any] = {
@@ -283,6 +282,7 @@ class Chief(Role):
             loaded_step=load.step,
             load_continues=load.warm_start_done or self._has_started,
             warm_start_done=load.warm_start_done,
+            restoring=self._loader.needs_redo(load),
         )
         self._holds_run = True
         return outcome_of(load)

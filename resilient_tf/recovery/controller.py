@@ -107,8 +107,10 @@ class Controller:
             deadline = deadline or self._clock.now() + _CHECK_SECS
             connection.resume()
             try:
-                outcome = connector.watching(connection, lambda: self._role.check(connection))
+                connector.watching(connection, lambda: self._role.confirm(connection))
                 self._state.update(phase=Phase.HOOKS, epoch=self._state.now.epoch + 1)
+                self._role.resume(connection)
+                outcome = Outcome("rejoin", continues=True)
                 self._await(connector.set_up(Phase.HOOKS, connection, outcome, is_new=False))
                 return outcome
             except Exception as error:

@@ -161,6 +161,9 @@ def worker_action(markers: Markers, slot: Slot, worker: Candidate) -> Join:
         return Join.OVER if lost and finished else Join.WAIT
     if marker.state in (LOADING, REGROUPING):
         return Join.PARK
+    # A coupled chief may need this worker for the set-up in which it redoes the script's writes.
+    if marker.restoring and not marker.coupled:
+        return Join.WAIT
     if last is None and worker.run_name not in (None, marker.run_name) and marker.run_name is not None:
         return Join.WAIT
     if marker.state != READY:

@@ -51,12 +51,11 @@ class Role(abc.ABC):
         """Returns once the shared state is usable and this task may run its local set-up."""
 
     def confirm(self, connection: Connection) -> None:
+        """It only reads, so any thread may call it."""
         confirm(self._markers, connection, self._state.now.marker)
 
-    def check(self, connection: Connection) -> Outcome:
-        """After a fault. Raises unless the task can go on as it was."""
-        self.confirm(connection)
-        return Outcome("rejoin", continues=True)
+    def resume(self, connection: Connection) -> None:  # noqa: B027
+        """After a fault that has left the servers and the session as they were."""
 
     @property
     def must_regroup(self) -> bool:
@@ -111,10 +110,10 @@ class Standalone(Role):
     """An in-process session. It holds the variables itself, so it is set up once and never replaced."""
 
     def establish(self, connection: Connection) -> Outcome:
-        profile, record = self.profile, self._loader.record()
+        profile, record = self.profile, self._loader.read_directory()
         if record.stamp and profile.run_name not in (None, record.stamp.run_name) and profile.trains:
             self._loader.start_afresh()
-            record = self._loader.record()
+            record = self._loader.read_directory()
         stamp = record.stamp
         kept = stamp.run_id if stamp and not record.edited and profile.resumes else None
         self._take_run(kept, stamp.run_name if stamp else None)

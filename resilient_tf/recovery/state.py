@@ -32,7 +32,7 @@ _NEXT = {
     Phase.LOCAL_SETUP: {Phase.HOOKS, Phase.RUNNING},
     Phase.HOOKS: {Phase.RUNNING},
     Phase.RUNNING: {Phase.CHECKING},
-    Phase.CHECKING: {Phase.HOOKS, Phase.RUNNING},
+    Phase.CHECKING: {Phase.HOOKS},
 }
 
 INITIALISERS, SNAPSHOT, CHECKPOINT, CHIEF = (
@@ -59,7 +59,7 @@ class Load:
     warm_start_done: bool = False
     """Whether the weights hold all that the script writes before its first step."""
     serial: int = 0
-    """That of the capture which was loaded, if it is known."""
+    """That of the capture which was loaded. If that is unknown, one that is surely no later."""
     checkpoint: str = ""
     restored_locals: frozenset[str] = frozenset()
     """The local variables that went back with the weights. A checkpoint has none."""

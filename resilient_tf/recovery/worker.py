@@ -172,7 +172,7 @@ class Worker(Role):
         known = marker or self._last
         chief = known.chief if known else ""
         name = f"the chief {self.profile.describe(chief)}" if chief else "the chief"
-        if marker is not None and marker.state == LOADING:
+        if marker is not None and (marker.state == LOADING or marker.restoring):
             is_late = reminder.waited > self._patience.limit(self._has_started) / 2
             probe = self._peers.probe([chief]).get(chief) if is_late else None
             # A load of any size is progress for as long as the chief is there.

@@ -9,7 +9,7 @@ import gc
 import os
 import sys
 import types
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, ContextManager, Iterator
 
 try:
     import tensorflow
@@ -231,6 +231,18 @@ def unwrap(session: Any) -> Any:
 
 def coordinator_of(monitored: Any) -> Any:
     return monitored._coordinated_creator.coord
+
+
+def around_reopening(monitored: Any, around: Callable[[], ContextManager[Any]]) -> None:
+    """Stock opens another session when a hook or a thread raises `UnavailableError` or `AbortedError`."""
+    creator = monitored._coordinated_creator
+    create = creator.create_session
+
+    def create_within() -> Any:
+        with around():
+            return create()
+
+    creator.create_session = create_within
 
 
 def hook_has_asked_to_stop(monitored: Any) -> bool:

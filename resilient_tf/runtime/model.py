@@ -155,5 +155,5 @@ class Model:
 
 
 def is_shared(table: Any) -> bool:
-    """Whether a table outlives the session that made it."""
+    """Whether a table or a queue outlives the session that made it."""
     return bool(graphs.attribute(table, "shared_name") or graphs.attribute(table, "use_node_name_sharing"))

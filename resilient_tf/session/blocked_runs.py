@@ -60,10 +60,11 @@ class BlockedRuns:
         filled = {buffers.of(op)[0] for op in effects.puts}
         # The level of a buffer that the script fills is known, so a run that found it full has its batch.
         takes = [op for op in effects.takes if op in flight.starved or buffers.of(op)[0].refill is None]
+        sizes = {op: buffers.size(connection, op) for op in takes if buffers.of(op)[0] not in filled}
         empty = [
             op
-            for op in takes
-            if buffers.of(op)[0] not in filled and buffers.size(connection, op) < buffers.of(op)[1]
+            for op, size in sizes.items()
+            if (op in flight.starved if size is None else size < buffers.of(op)[1])
         ]
         if not empty:
             watch.evidence = None

@@ -13,10 +13,12 @@ from typing import Any, Callable
 from ..runtime import graphs
 from ..runtime.compat import tf
 from ..runtime.connection import Connection
+from ..runtime.model import is_shared
 from .effects import Effects
 
 # How long an empty buffer waits for a put that is under way on another thread.
 _PUT_SECS = 1.0
+_GUESSED_PUT_MILLIS = 5000
 
 
 @dataclasses.dataclass(eq=False)
@@ -24,6 +26,10 @@ class Buffer:
     level: int = 0
     """What it holds, by the runs that have ended."""
     owed: int = 0
+    interrupted: int = 0
+    """What failed runs may have taken."""
+    connection: Connection | None = None
+    """That of the last put. A private queue dies with it."""
     puts_made: int = 0
     puts_in_flight: int = 0
     recoveries: int = 0
@@ -33,11 +39,11 @@ class Buffer:
 
 
 class Buffers:
-    def __init__(self, run_put: Callable[[Connection, Any, Any], None]) -> None:
+    def __init__(self, run_put: Callable[[Connection, Any, Any, Any], None]) -> None:
         self._run_put = run_put
         self._by_op: dict[Any, tuple[Buffer, int]] = {}
         self._by_name: dict[Any, Buffer] = {}
-        self._size_ops: dict[Buffer, tuple[Any, Any]] = {}
+        self._size_ops: dict[Buffer, Any] = {}
         self._changed = threading.Condition()
 
     def of(self, op: Any) -> tuple[Buffer, int]:
@@ -63,7 +69,8 @@ class Buffers:
                 starved += [op] if buffer.level < count else []
         with self._changed:
             for op in effects.puts:
-                self.of(op)[0].puts_in_flight += 1
+                buffer = self.of(op)[0]
+                buffer.puts_in_flight, buffer.connection = buffer.puts_in_flight + 1, connection
         return starved
 
     def end(self, effects: Effects, feed_dict: Any, has_run: bool, is_script: bool) -> None:
@@ -78,19 +85,21 @@ class Buffers:
                     )
                     if is_script and (is_plain or buffer.refill is None or buffer.refill[0] is op):
                         buffer.refill = op, feed_dict
-            for op in effects.takes if has_run else ():
+            for op in effects.takes:
                 buffer, count = self.of(op)
-                buffer.level = max(0, buffer.level - count)
+                if has_run:
+                    buffer.level = max(0, buffer.level - count)
+                else:
+                    buffer.interrupted += count
             self._changed.notify_all()
 
-    def size(self, connection: Connection, take: Any) -> int:
-        buffer, feeds = self.of(take)[0], {}
+    def size(self, connection: Connection, take: Any) -> int | None:
+        """`None` for a private queue whose graph has no op that tells."""
+        buffer = self.of(take)[0]
         if buffer not in self._size_ops:
             self._size_ops[buffer] = _size_op(take)
-        handle, size = self._size_ops[buffer]
-        if handle is not None:
-            feeds[handle] = connection.run_on(take.graph, graphs.source_of(take.inputs[0]).outputs[0])
-        return int(connection.run_side(size.graph, size, feeds))
+        size = self._size_ops[buffer]
+        return None if size is None else int(connection.run_on(size.graph, size))
 
     def _make_good(
         self, connection: Connection, take: Any, buffer: Buffer, count: int, recoveries: int
@@ -98,16 +107,21 @@ class Buffers:
         if buffer.recoveries != recoveries:
             expected = buffer.level
             size = self.size(connection, take)
+            if size is None:
+                size = max(0, expected - buffer.interrupted) if connection is buffer.connection else 0
             with self._changed:
                 buffer.owed += max(0, expected - size)
-                buffer.level, buffer.recoveries = size, recoveries
+                buffer.level, buffer.recoveries, buffer.interrupted = size, recoveries, 0
         while buffer.owed > 0 and buffer.level < count:
             with self._changed:
                 self._changed.wait_for(lambda: not buffer.puts_in_flight, _PUT_SECS)
             if buffer.level < count:
                 assert buffer.refill is not None
                 buffer.owed -= self.of(buffer.refill[0])[1]
-                self._put(connection, buffer, {buffer})
+                try:
+                    self._put(connection, buffer, {buffer})
+                except tf.errors.DeadlineExceededError:
+                    buffer.level, buffer.owed = count, 0  # It is full, so the take never happened.
 
     def _put(self, connection: Connection, buffer: Buffer, filling: set[Buffer]) -> None:
         """In a pipeline, one stage's put takes from the stage before it, which is refilled first."""
@@ -121,16 +135,21 @@ class Buffers:
         for source in sources - filling:
             if source.refill is not None:
                 self._put(connection, source, filling | {source})
-        self._run_put(connection, op, feed_dict)
+        is_guess = buffer in self._size_ops and self._size_ops[buffer] is None
+        options = tf.RunOptions(timeout_in_ms=_GUESSED_PUT_MILLIS) if is_guess else None
+        self._run_put(connection, op, feed_dict, options)
 
 
-def _size_op(take: Any) -> tuple[Any, Any]:
-    """A private queue can be reached from another graph only by its handle."""
-    with tf.Graph().as_default():
-        if take.type == "Unstage":
-            names = "dtypes", "capacity", "memory_limit", "container", "shared_name"
-            with tf.device(take.device):
-                return None, tf.raw_ops.StageSize(**{name: take.get_attr(name) for name in names})
-        handle = tf.placeholder(tf.resource)
-        with tf.device(graphs.source_of(take.inputs[0]).device):
-            return handle, tf.raw_ops.QueueSizeV2(handle=handle)
+def _size_op(take: Any) -> Any:
+    if take.type == "Unstage":
+        names = "dtypes", "capacity", "memory_limit", "container", "shared_name"
+        with tf.Graph().as_default(), tf.device(take.device):
+            return tf.raw_ops.StageSize(**{name: take.get_attr(name) for name in names})
+    queue = graphs.source_of(take.inputs[0])
+    if not is_shared(queue):
+        return next((op.outputs[0] for op in queue.outputs[0].consumers() if op.type == "QueueSizeV2"), None)
+    definition = tf.GraphDef(node=[queue.node_def])
+    definition.node[0].attr.pop("_class", None)
+    with tf.Graph().as_default(), tf.device(queue.device):
+        (handle,) = tf.import_graph_def(definition, return_elements=[queue.outputs[0].name])
+        return tf.raw_ops.QueueSizeV2(handle=handle)

@@ -13,7 +13,7 @@ from concurrent import futures
 from typing import Any, Callable, Iterator
 
 from .. import events
-from ..calls import Call
+from ..calls import Call, ConnectionLost
 from ..checkpoint.bundle import BundleWriter
 from ..checkpoint.capture import Capture
 from ..checkpoint.contents import Contents
@@ -78,10 +78,6 @@ class Save:
     def _is_its_folder(self, folder: str) -> bool:
         # The script may have changed its current directory by the time of the commit.
         return folder == self.folder or self.directory.holds(folder)
-
-
-class _RolledBack(Exception):
-    """The state has gone back since the save took its name."""
 
 
 class Checkpointer:
@@ -270,27 +266,23 @@ class Checkpointer:
 
     def _save_on_servers(self, save: Save, urgency: Urgency, caller: Caller) -> futures.Future[str]:
         """The future is done, since the state is read during the commit."""
-        call, definition, step = self._dispatcher.call, save.saver.saver_def, self._job.model.step_tensor
-        undone = self._progress.steps_undone
+        definition, step = save.saver.saver_def, self._job.model.step_tensor
+        tries: list[futures.Future[str]] = []
 
-        def save_on(connection: Connection, prefix: str) -> None:
-            if self._progress.steps_undone != undone:
-                raise _RolledBack
-            connection.run(definition.save_tensor_name, {definition.filename_tensor_name: prefix})
+        def attempt(connection: Connection) -> None:
+            # The directory's writer must not wait for a recovery, in which a hook may save.
+            def save_on(prefix: str) -> None:
+                connection.run(definition.save_tensor_name, {definition.filename_tensor_name: prefix})
 
-        def write(commit: Commit) -> str:
-            return save.directory.commit_in_place(
-                lambda prefix: call(lambda connection: save_on(connection, prefix), caller), commit
-            )
+            held = None if step is None else int(connection.run_on(step.graph, step))
+            named = dataclasses.replace(save, step=self._true_step(save.step, held))
+            write = functools.partial(save.directory.commit_in_place, save_on)
+            tries.append(self._queue(named, urgency, self._clock.next_serial(), held, True, write))
+            if isinstance(tries[-1].exception(), (ConnectionLost, tf.errors.OpError)):
+                tries[-1].result()
 
-        held = None if step is None else int(call(lambda now: now.run_on(step.graph, step), caller))
-        named = dataclasses.replace(save, step=self._true_step(save.step, held))
-        commit = self._queue(named, urgency, self._clock.next_serial(), held, True, write)
-        return (
-            self._save_on_servers(save, urgency, caller)
-            if isinstance(commit.exception(), _RolledBack)
-            else commit
-        )
+        self._dispatcher.call(attempt, caller)
+        return tries[-1]
 
     def _queue(
         self,

@@ -26,6 +26,7 @@ from ..snapshots.store import SnapshotStore
 from .caller import Callbacks, Caller, Kind
 from .job import Job
 from .progress import Progress
+from .redo_log import RedoLog
 from .snapshotter import Snapshotter
 
 _EMPTY = Record(stamp=None, newest=None, edited=False, has_checkpoints=False)
@@ -43,6 +44,7 @@ class Loader:
         contents: Contents,
         tokens: Tokens,
         progress: Progress,
+        redo_log: RedoLog,
         callbacks: Callbacks,
         confirm: Callable[[Connection], None],
         clock: Clock,
@@ -50,8 +52,8 @@ class Loader:
         self._job, self._plan, self._state, self._session = job, job.plan, state, session
         self._store, self._snapshotter, self._contents = store, snapshotter, contents
         self._progress, self._callbacks, self._confirm, self._clock = progress, callbacks, confirm, clock
-        self._inspector = Inspector(job.model)
-        self.drain_tokens = tokens.drain
+        self._redo_log, self._inspector = redo_log, Inspector(job.model)
+        self.drain_tokens, self.needs_redo = tokens.drain, redo_log.is_ahead_of
 
     @property
     def progress(self) -> tuple[int | None, int]:
@@ -61,7 +63,7 @@ class Loader:
     def committed_serial(self) -> int:
         return self._store.committed_serial
 
-    def record(self) -> Record:
+    def read_directory(self) -> Record:
         return self._plan.directory.record() if self._plan.directory else _EMPTY
 
     def start_afresh(self) -> None:
@@ -69,7 +71,7 @@ class Loader:
             self._plan.directory.start_afresh()
 
     def begin_run(self) -> None:
-        stamp, run = self.record().stamp, self._state.now.run
+        stamp, run = self.read_directory().stamp, self._state.now.run
         self._clock.next_serial(above=stamp.serial if stamp else 0)
         self._store.begin_run(run.id, stamp.serial if stamp and stamp.run_id == run.id else 0)
 
@@ -93,7 +95,7 @@ class Loader:
             wait_for_commits_to(
                 directory.url, _COMMIT_SECS if state.start else self._job.profile.give_up_after_secs
             )
-        stamp = None if self._plan.resumes else self.record().stamp
+        stamp = None if self._plan.resumes else self.read_directory().stamp
         is_ours = self._plan.resumes or (stamp is not None and stamp.run_id == state.run.id)
         return self._from_checkpoint(connection) if is_ours else None
 
@@ -188,8 +190,11 @@ class Loader:
                     # By way of the Saver, whose class may have more to restore.
                     saver.restore(self._session, checkpoint.prefix)
                 self._restore_from(connection, checkpoint.prefix, tables.assignments)
-            serial = record.stamp.serial if record.stamp and checkpoint.name == record.newest else 0
-            step, done = self.read_step(connection), self._has_trained
+            step, done, start = self.read_step(connection), self._has_trained, self._state.now.start
+            serial = max(
+                record.stamp.serial if record.stamp and checkpoint.name == record.newest else 0,
+                self._redo_log.first_step_serial if start and (step or 0) > (start.step or 0) else 0,
+            )
             return Load(CHECKPOINT, step, warm_start_done=done, serial=serial, checkpoint=checkpoint.name)
         return None
 

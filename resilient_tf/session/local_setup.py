@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import threading
 from typing import Any, Callable, Iterable
 
@@ -20,6 +19,7 @@ from ..runtime.compat import tf
 from ..runtime.connection import Connection
 from ..runtime.model import is_shared
 from .caller import Callbacks, Caller, Kind
+from .dispatcher import Dispatcher
 from .guard import Guard
 from .job import Job
 from .loader import Loader
@@ -42,13 +42,14 @@ class LocalSetUp:
         self,
         job: Job,
         state: SharedState,
+        session: Any,
+        dispatcher: Dispatcher,
         markers: MarkerStore,
         loader: Loader,
         runner: Runner,
         progress: Progress,
         redo_log: RedoLog,
         callbacks: Callbacks,
-        on_recover: Callable[[], None],
     ) -> None:
         self.replays: list[Callable[[], None]] = []
         """What the front end did after the session first opened."""
@@ -56,7 +57,7 @@ class LocalSetUp:
         """For the script's start-up, if it has come to a run that is under way."""
         self._job, self._plan, self._state, self._markers = job, job.plan, state, markers
         self._loader, self._runner, self._progress, self._redo_log = loader, runner, progress, redo_log
-        self._callbacks, self._on_recover = callbacks, on_recover
+        self._session, self._dispatcher, self._callbacks = session, dispatcher, callbacks
         self._inspector, self._warnings = Inspector(job.model), Warnings()
         self._guard: Guard | None = None
         self._emptied: set[Any] = set()
@@ -68,17 +69,25 @@ class LocalSetUp:
             connection.pause(0)
             if phase is Phase.LOCAL_SETUP:
                 self._initialise(connection, outcome)
+                if self._state.now.start is not None:
+                    self._catch_up(connection, outcome)
                 return
             if is_new:
-                self._replay(connection, outcome)
-            guard = self._guard if is_new else self._new_guard(lambda *_: True)
-            assert guard is not None
-            # It is there to renew the task's own state, so it may.
-            with self._callbacks.made_as(
-                Caller(Kind.SET_UP, connection, guard.narrowed(self._job.goes_back))
-            ):
-                self._on_recover()
+                self._replay(connection)
+            self._on_recover(connection, self._guard if is_new else None)
             self._emptied = set()
+
+    def after_retry(self, connection: Connection) -> None:
+        """For an error that cost nothing but a second try, and that the controller never saw."""
+        with self._one_at_a_time, self._plan.graph.as_default():
+            self._on_recover(connection, None)
+
+    def _on_recover(self, connection: Connection, guard: Guard | None) -> None:
+        """It is there to renew the task's own state, so it may."""
+        guard = (guard or self._new_guard(lambda *_: True)).narrowed(self._job.goes_back)
+        if self._job.options.on_recover is not None:
+            with self._callbacks.made_as(Caller(Kind.SET_UP, connection, guard)):
+                self._job.options.on_recover(self._session)
 
     def _initialise(self, connection: Connection, outcome: Outcome) -> None:
         plan, is_recovery = self._plan, self._state.now.start is not None
@@ -97,17 +106,22 @@ class LocalSetUp:
         if outcome.action == "adopt":
             self._loader.resume_inputs(connection)
 
-    def _replay(self, connection: Connection, outcome: Outcome) -> None:
-        load, step = self._state.now.load, outcome.step
-        caller = Caller(Kind.SET_UP, connection, self._guard)
+    def _catch_up(self, connection: Connection, outcome: Outcome) -> None:
+        """Completes a load, before a save in the background may see it."""
+        state, step, caller = self._state.now, outcome.step, Caller(Kind.SET_UP, connection)
         self._runner.renew_handles(connection)
         if outcome.has_loaded:
-            if self._redo_log.redo(load, dataclasses.replace(caller, guard=None)):
+            if self._redo_log.is_ahead_of(state.load) and (not state.marker or state.marker.restoring):
+                self._redo_log.redo(state.load, caller)
+                self._dispatcher.record(caller, restoring=self._progress.is_restoring)
                 step = self._loader.read_step(connection)
-            self._progress.go_back(step, load, outcome.previous_step)
+            self._progress.go_back(step, state.load, outcome.previous_step)
         else:
             self._progress.step = step
         self._set_local_steps(connection, step)
+
+    def _replay(self, connection: Connection) -> None:
+        caller = Caller(Kind.SET_UP, connection, self._guard)
         with self._callbacks.made_as(caller):
             for replay in list(self.replays):
                 replay()

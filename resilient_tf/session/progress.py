@@ -21,6 +21,7 @@ class Progress:
         self.state_writes = 0
         """Those of them, since the load, that changed more than local variables."""
         self.restores = 0
+        """Rises when the script's own restore begins, and again when it ends."""
         self.runs_made = self.steps_made = 0
         """Set-up does not count."""
         self.steps_undone = 0
@@ -31,6 +32,10 @@ class Progress:
         self._rolled_back: tuple[int, int] | None = None
         """The step that the last rollback undid, and `steps_made` then."""
         self._load = self._unreported = 0
+
+    @property
+    def is_restoring(self) -> bool:
+        return bool(self.restores % 2)
 
     def note_step(self) -> None:
         self.steps_made += 1

@@ -23,6 +23,8 @@ class _Entry(NamedTuple):
 
 class RedoLog:
     def __init__(self, where: str, clock: Clock) -> None:
+        self.first_step_serial = 0
+        """What was written before it is in any checkpoint that holds a step of this session."""
         self._where, self._clock = where, clock
         self._entries: dict[object, _Entry] = {}
         self._nbytes = 0
@@ -42,6 +44,9 @@ class RedoLog:
                 self._entries[key] = _Entry(serial, redo, nbytes, is_local)
                 self._nbytes += nbytes
 
+    def note_step(self) -> None:
+        self.first_step_serial = self.first_step_serial or self._clock.next_serial()
+
     def forget_before(self, serial: int, with_locals: bool) -> None:
         """For a snapshot, or for a commit, which has no local variables."""
         with self._lock:
@@ -51,15 +56,18 @@ class RedoLog:
                     self._nbytes -= entry.nbytes
                     self._needs_serial = max(self._needs_serial, 0 if entry.is_local else entry.serial)
 
-    def redo(self, load: Load, caller: Caller) -> bool:
-        """Returns whether there was anything to do."""
-        with self._lock:
-            entries, needs_serial = list(self._entries.values()), self._needs_serial
-        if 0 < load.serial < needs_serial:
+    def is_ahead_of(self, load: Load) -> bool:
+        return bool(self._missing_from(load)) or load.serial < self._needs_serial
+
+    def redo(self, load: Load, caller: Caller) -> None:
+        if load.serial < self._needs_serial:
             raise RecoveryFailedError(
                 f"A lost parameter server took the run back to before the script's own warm start or "
                 f"restore, which {self._where} cannot repeat. Start this task again, and the script does."
             )
-        for entry in entries:
+        for entry in self._missing_from(load):
             entry.redo(caller)
-        return bool(entries)
+
+    def _missing_from(self, load: Load) -> list[_Entry]:
+        with self._lock:
+            return [each for each in self._entries.values() if each.is_local or each.serial > load.serial]

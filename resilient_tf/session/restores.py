@@ -13,6 +13,7 @@ from ..checkpoint.layout import Assignment
 from ..checkpoint.lookup import local_prefix
 from ..checkpoint.restore import damaged, keys_of, restore
 from ..log import Warnings
+from ..recovery.state import SharedState
 from ..runtime import compat
 from ..runtime.connection import Connection
 from .caller import Callbacks, Caller, Kind
@@ -28,6 +29,7 @@ class Restores:
     def __init__(
         self,
         job: Job,
+        state: SharedState,
         dispatcher: Dispatcher,
         loader: Loader,
         snapshotter: Snapshotter,
@@ -38,7 +40,7 @@ class Restores:
         confirm: Callable[[Connection], None],
     ) -> None:
         self._job, self._dispatcher, self._loader, self._snapshotter = job, dispatcher, loader, snapshotter
-        self._contents, self._progress, self._redo_log = contents, progress, redo_log
+        self._state, self._contents, self._progress, self._redo_log = state, contents, progress, redo_log
         self._callbacks, self._confirm, self._warnings = callbacks, confirm, Warnings()
 
     def restore(self, caller: Caller, saver: Any, session: Any, save_path: Any) -> None:
@@ -50,22 +52,26 @@ class Restores:
             return
         written = {each for part in parts or () for each in model.writers.get(part.op, ())}
         changes_run = parts is None or any(map(self._job.goes_back, written))
-        with (
-            self._recorded(caller)
-            if changes_run and caller.kind is not Kind.LOAD
-            else contextlib.nullcontext()
-        ):
-            self._write(caller, saver, session, path, parts)
-        if caller.connection is not None or not changes_run:
-            return
-        if self._job.plan.is_chief and not self._job.in_process:
+        is_recorded = changes_run and caller.kind is not Kind.LOAD
+        is_live = changes_run and caller.connection is None
 
-            def redo(again: Caller) -> None:
-                with self._recorded(again):
-                    self._write(again, saver, session, path, parts)
+        def write(writer: Caller) -> None:
+            self._write(writer, saver, session, path, parts)
 
-            self._redo_log.add(saver, redo, 0, is_local=parts is not None and written <= model.locals)
-        self._dispatcher.call(self._note_restore, caller)
+        def load_id() -> int:
+            return self._dispatcher.call(lambda _: self._state.now.load.id, caller)
+
+        with self._recorded(caller) if is_recorded else contextlib.nullcontext():
+            # A rollback may overtake the write before the redo log has it.
+            load = None
+            while load != load_id():
+                load = load_id()
+                write(caller)
+                if is_live and self._job.plan.is_chief and not self._job.in_process:
+                    is_local = parts is not None and written <= model.locals
+                    self._redo_log.add(saver, write, 0, is_local)
+        if is_live:
+            self._dispatcher.call(self._note_restore, caller)
 
     def _spare_training(
         self, caller: Caller, saver: Any, path: str

@@ -54,8 +54,7 @@ class Runner:
         """All but those of queue runners."""
         self.completed: dict[Effects, tuple[int, float]] = {}
         """For each kind of run, the epoch in which the last one began, and how long it took."""
-        self.interrupted: Flight | None = None
-        """The last step that failed."""
+        self._repeating: set[object] = set()
         self._job, self._state, self._dispatcher, self._progress = job, state, dispatcher, progress
         self._step_lock, self._redo_log, self._before_other_write = step_lock, redo_log, before_other_write
         self._parse = Analyser(job).parse
@@ -64,6 +63,11 @@ class Runner:
         self._handles: dict[bytes, Any] = {}
         """The tensor behind each iterator handle that was fetched."""
         self._renewed: dict[bytes, bytes] = {}
+
+    @property
+    def is_repeating_step(self) -> bool:
+        """Whether a step has failed, and is being tried again."""
+        return bool(self._repeating)
 
     def run(
         self, caller: Caller, nest: Any, feed_dict: Any = None, options: Any = None, metadata: Any = None
@@ -156,7 +160,7 @@ class Runner:
                 self._count(flight, is_step, step_before, seen)
             finally:
                 if is_step and is_script and not has_run:
-                    self.interrupted = flight
+                    self._repeating.add(attempt)
                 self.flights.discard(flight)
                 if effects.excludes_captures:
                     self._step_lock.leave()
@@ -167,7 +171,10 @@ class Runner:
                 self._set_up[graphs.source_of(filled)] = op, feed_dict and dict(feed_dict), connection
             return values
 
-        return self._dispatcher.call(attempt, caller)
+        try:
+            return self._dispatcher.call(attempt, caller)
+        finally:
+            self._repeating.discard(attempt)
 
     def _count(self, flight: Flight, is_step: bool, step_before: int | None, seen: list[Any]) -> None:
         progress, effects, kind = self._progress, flight.effects, flight.caller.kind
@@ -179,6 +186,7 @@ class Runner:
             progress.runs_made += 1
             if is_step:
                 progress.note_step()
+                self._redo_log.note_step()
         progress.advances += effects.advances
         step = None if step_before is None else step_before + effects.advances
         for tensor, value in zip(effects.watched, seen):
@@ -221,8 +229,8 @@ class Runner:
             key, redo if is_repeatable else None, nbytes, effects.written <= self._job.model.locals
         )
 
-    def _run_put(self, connection: Connection, op: Any, feed_dict: Any) -> None:
-        self.run(Caller(Kind.SET_UP, connection), op, feed_dict)
+    def _run_put(self, connection: Connection, op: Any, feed_dict: Any, options: Any) -> None:
+        self.run(Caller(Kind.SET_UP, connection), op, feed_dict, options)
 
     def _renew(self, feed_dict: Any) -> Any:
         return {

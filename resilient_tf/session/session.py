@@ -58,6 +58,7 @@ from .snapshotter import Snapshotter
 # The terms of the chiefs that this process has been, and has worked with. A script may open many sessions.
 _own_terms: set[int] = set()
 _joined_terms: set[int] = set()
+_FAULTS = RecoveryFailedError, tf.errors.AbortedError, tf.errors.UnavailableError
 
 
 class ScheduledSaves(compat.SessionProxy):
@@ -179,6 +180,10 @@ class ResilientSession(compat.ForwardingSession):
         """Commits what is pending and ends the run. The session stays usable, for a last save."""
         self._shutdown.finish(error or self._job.plan.recorded_error())
 
+    def hand_over(self) -> None:
+        """Closes for another session of this process, which goes on with the run."""
+        self._close_after(tf.errors.AbortedError(None, None, "The script opens its session again."))
+
     @contextlib.contextmanager
     def closing_after(self, error: BaseException | None, hook_asked_to_stop: bool) -> Iterator[None]:
         """Closes once stock's own ending has run, which would swallow the error of a failed last commit."""
@@ -221,7 +226,11 @@ class ResilientSession(compat.ForwardingSession):
 
     def _close_after(self, error: BaseException | None) -> None:
         self.mark_closed()
-        self._shutdown.close(error or self._job.plan.recorded_error())
+        error, marker = error or self._job.plan.recorded_error(), self._state.now.marker
+        if marker is not None and any(isinstance(each, _FAULTS) for each in (error, self._events.failure)):
+            # The script did not choose to leave the run, so its next session may take it up.
+            _own_terms.discard(marker.term)
+        self._shutdown.close(error)
 
     def _assemble(self, job: Job) -> Controller:
         plan, options, clock = job.plan, job.options, Clock()
@@ -250,7 +259,18 @@ class ResilientSession(compat.ForwardingSession):
             job, state, store, contents, progress, step_lock, redo_log, confirm, clock
         )
         loader = Loader(
-            job, state, self, store, snapshotter, contents, tokens, progress, callbacks, confirm, clock
+            job,
+            state,
+            self,
+            store,
+            snapshotter,
+            contents,
+            tokens,
+            progress,
+            redo_log,
+            callbacks,
+            confirm,
+            clock,
         )
         self._reporter = reporter = Reporter(job, state, markers, progress)
 
@@ -281,11 +301,11 @@ class ResilientSession(compat.ForwardingSession):
         )
         self._saves = Saves(job, state, checkpointer, managers, contents, progress, self._shutdown)
         self._restores = Restores(
-            job, dispatcher, loader, snapshotter, contents, progress, redo_log, callbacks, confirm
+            job, state, dispatcher, loader, snapshotter, contents, progress, redo_log, callbacks, confirm
         )
 
         self._local_set_up = LocalSetUp(
-            job, state, markers, loader, runner, progress, redo_log, callbacks, self._on_recover
+            job, state, self, dispatcher, markers, loader, runner, progress, redo_log, callbacks
         )
         connector = Connector(
             job,
@@ -359,22 +379,13 @@ class ResilientSession(compat.ForwardingSession):
                     self._events.post_fault(seen, ConnectionLost(one_line(error), needs_new_session=True))
 
     def _recovered(self, fault: ConnectionLost, outcome: Outcome, is_new: bool) -> None:
-        interrupted, self._runner.interrupted = self._runner.interrupted, None
-        self._reporter.recovered(fault, outcome, is_new, repeats_step=interrupted is not None)
+        self._reporter.recovered(fault, outcome, is_new, repeats_step=self._runner.is_repeating_step)
 
     def _retried_in_place(self, fault: ConnectionLost) -> None:
         self._recovered(fault, Outcome("retry"), is_new=False)
-        self._on_recover()
-
-    def _on_recover(self) -> None:
-        if self._job.options.on_recover is not None:
-            self._job.options.on_recover(self)
+        self._dispatcher.call(self._local_set_up.after_retry)
 
     def _on_closed(self, ending: Ending) -> None:
-        marker = self._state.now.marker
-        if marker is not None and isinstance(self._events.failure, RecoveryFailedError):
-            # The script did not choose to leave the run, so its next session may take it up.
-            _own_terms.discard(marker.term)
         if ending is FINISHED and self._snapshotter.enabled:
             self._store.discard()
         if self._job.plan.is_chief:

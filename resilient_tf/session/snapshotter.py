@@ -148,7 +148,7 @@ class Snapshotter:
             origin = Origin(self._clock.next_serial(), state.load.id, state.load.warm_start_done)
             progress.note_capture(origin.serial)
             fetch()
-            if is_optional and (restores % 2 or progress.restores != restores):
+            if is_optional and (progress.is_restoring or progress.restores != restores):
                 raise _HalfRestored
             if may_overlap_steps or lock.ended == ended:
                 break

@@ -52,6 +52,22 @@ def test_a_batch_that_a_fault_took_is_put_again(make_cluster, kind, fault):
     assert chief.value == 3
 
 
+def _hand_over_one_at_a_time(task):
+    step = build(task)["step"]
+    with tf.device("/job:worker/task:0"):
+        queue = tf.FIFOQueue(1, tf.int64, [[]])
+        put, advance = queue.enqueue(1), step.assign_add(queue.dequeue())
+    with rtf.ResilientMonitoredSession(task.master) as sess, inject(at_step=2):
+        for _ in range(4):
+            sess.run(put)
+            sess.run(advance)
+        return sess.run(step)
+
+
+def test_a_batch_that_a_fault_left_in_a_full_queue_is_not_put_again(make_cluster):
+    assert make_cluster(workers=1, watch_steps=False).run(_hand_over_one_at_a_time)["worker:0"].value == 4
+
+
 def _starved(task):
     """Another session filled the queue, so nothing tells how to fill it again."""
     step = build(task)["step"]

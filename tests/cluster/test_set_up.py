@@ -1,5 +1,6 @@
 """What lives on a surviving task is kept, and what was lost is set up again."""
 
+import contextlib
 import os
 import time
 
@@ -9,6 +10,8 @@ from tensorflow.core.protobuf import config_pb2
 import resilient_tf as rtf
 from resilient_tf.checkpoint import restore
 from resilient_tf.runtime.compat import tf
+from resilient_tf.session import restores, runner, snapshotter
+from resilient_tf.testing import inject
 
 from .programs import FOREVER, all_step, build, finish, spooled, struck_by, wait_for_snapshot, wait_for_strike
 
@@ -84,6 +87,112 @@ def test_a_warm_start_outlives_a_server_that_is_lost_at_once(make_cluster, how):
     chief = struck_by(cluster, lambda: cluster.restart("ps:1")).wait()["worker:0"]
     assert "went back to" in chief.log
     assert chief.value == 7.0
+
+
+def _warm_start_beyond_the_log(task):
+    runner.MOST_BYTES, snapshotter.Snapshotter.is_due = 0, lambda _: False
+    return _warm_start_and_lose_a_server(task, "an assignment", None)
+
+
+def test_a_warm_start_that_cannot_be_redone_is_done_by_the_restarted_script(make_cluster):
+    cluster = make_cluster(workers=1)
+    cluster.start(_warm_start_beyond_the_log)
+    chief = struck_by(cluster, lambda: cluster.restart("ps:1")).wait_for_exit("worker:0")
+    assert "cannot repeat" in chief.error
+    cluster.restart("worker:0")
+    assert cluster.wait()["worker:0"].value == 7.0
+
+
+def _lose_a_server_after_a_restore(task, prefix):
+    write = restores.Restores._write
+
+    def write_and_wait(*arguments):
+        write(*arguments)
+        wait_for_strike(task)
+
+    with tf.device("/job:ps/task:1"):
+        warm = tf.get_variable("warm", initializer=0.0)
+    saver, restores.Restores._write = tf.train.Saver([warm]), write_and_wait
+    with rtf.ResilientMonitoredSession(task.master) as sess:
+        saver.restore(sess, prefix)
+        return sess.run(warm)
+
+
+def test_a_restore_outlives_a_server_that_is_lost_as_it_ends(make_cluster):
+    cluster = make_cluster(workers=1, watch_steps=False)
+    cluster.start(_lose_a_server_after_a_restore, (pretrained(cluster, warm=7.0),))
+    cluster.wait_until(lambda: cluster.result()["worker:0"].reports)
+    cluster.restart("ps:1")
+    cluster.wait_for_log("worker:0", "went back to")
+    assert struck_by(cluster, lambda: None).wait()["worker:0"].value == 7.0
+
+
+def _train_past_a_warm_start(task, shared):
+    """Only a Saver of the script's own, which we do not see into, holds the training."""
+
+    class OwnSaver(tf.train.Saver):
+        def save(self, sess, path, global_step):
+            prefix = f"{path}-{global_step}"
+            sess.run(self.saver_def.save_tensor_name, {self.saver_def.filename_tensor_name: prefix})
+            tf.train.update_checkpoint_state(shared, prefix)
+            return prefix
+
+    with tf.device("/job:ps/task:1"):
+        step, weight = tf.train.get_or_create_global_step(), tf.get_variable("weight", initializer=0.0)
+        warm_start, train_op = weight.assign(7.0), tf.group(weight.assign_add(1), step.assign_add(1))
+    saver, options = OwnSaver(), rtf.Options(snapshot_budget=0)
+    with rtf.Supervisor(logdir=shared, save_model_secs=0, resilience=options).managed_session(
+        task.master
+    ) as sess:
+        sess.run(warm_start)
+        sess.run(train_op)
+        saver.save(sess, f"{shared}/model", 1)
+        wait_for_strike(task)
+        return sess.run(weight)
+
+
+def test_a_warm_start_is_not_redone_over_a_later_checkpoint(make_cluster):
+    cluster = make_cluster(workers=1, watch_steps=False)
+    cluster.start(_train_past_a_warm_start, (str(cluster.shared / "run"),))
+    assert struck_by(cluster, lambda: cluster.restart("ps:1")).wait()["worker:0"].value == 8.0
+
+
+def _meet_an_error_of_its_own(task, where):
+    errors = [tf.errors.UnavailableError(None, None, "The feature store is away.")]
+
+    def fail_once(*_):
+        if errors:
+            raise errors.pop()
+
+    class Flaky(tf.train.SessionRunHook):
+        def after_create_session(self, session, coord):
+            if where == "a hook's set-up":
+                fail_once()
+
+        def before_run(self, context):
+            if where == "a hook" and context.session.run(step) == 5:
+                fail_once()
+
+    with tf.device("/job:ps/task:0"):
+        step = tf.train.get_or_create_global_step()
+        advance = step.assign_add(1)
+    gave_up = tf.errors.AbortedError(None, None, "All 10 retry attempts failed.")
+    options = rtf.Options(on_recover=lambda session: session.run(step.initializer))
+    with rtf.ResilientMonitoredSession(task.master, True, "run", hooks=[Flaky()], resilience=options) as sess:
+        for count in range(8):
+            with inject(gave_up) if where == "storage" and count == 5 else contextlib.nullcontext():
+                sess.run(advance)
+        task.report(int(sess.run(step)))
+    return bool(errors)
+
+
+@pytest.mark.parametrize("where", ["a hook", "a hook's set-up", "storage"])
+def test_an_error_beside_the_cluster_costs_no_step(make_cluster, where):
+    cluster = make_cluster(ps=1, workers=1, watch_steps=False)
+    chief = cluster.run(_meet_an_error_of_its_own, (where,))["worker:0"]
+    assert chief.reports == [8] and "Overwriting" not in chief.log
+    assert chief.value == ("ran it again" in chief.log) == (where == "storage")
+    assert tf.train.load_variable(str(cluster.disk("worker:0") / "run"), "global_step") == 8
 
 
 def _restore_by_hand(task, prefix):

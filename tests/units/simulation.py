@@ -157,7 +157,7 @@ class Loader:
     def __init__(self, task):
         self._task, self._world = task, task.world
 
-    def record(self):
+    def read_directory(self):
         stamp = types.SimpleNamespace(run_id="run", run_name=None, serial=0)
         return types.SimpleNamespace(stamp=stamp, newest="model", edited=False, has_checkpoints=True)
 
@@ -180,6 +180,9 @@ class Loader:
         return None
 
     begin_run = finish_load = revive = read_step = _nothing
+
+    def needs_redo(self, load):
+        return False
 
     def _load(self, connection, source):
         world, load = self._world, self._task.state.now.marker.load
