@@ -21,18 +21,19 @@ def main() -> int:
     from .choices import draw
     from .twin import FaultMissed, compare
 
-    disagreeing = 0
+    disagreeing = in_part = 0
     for seed in range(args.first, args.first + args.count):
         choices = draw(seed, hasattr(tf, "estimator"))
         try:
-            differences = compare(choices, keep=args.keep and args.keep / str(seed))
+            differences, allowed = compare(choices, keep=args.keep and args.keep / str(seed))
         except FaultMissed as missed:
-            differences = [f"it never came to the moment {missed}"]
+            differences, allowed = [f"it never came to the moment {missed}"], []
         disagreeing += bool(differences)
+        in_part += bool(allowed and not differences)
         print(f"{seed:4} {'DIFFERS' if differences else 'agrees '} {choices}", flush=True)
-        for difference in differences:
+        for difference in [*differences, *(f"allowed: {each}" for each in allowed)]:
             print(f"       {difference}", flush=True)
-    print(f"{args.count - disagreeing} of {args.count} agree.")
+    print(f"{args.count - disagreeing} of {args.count} agree, {in_part} of them but for part of a step.")
     return 1 if disagreeing else 0
 
 

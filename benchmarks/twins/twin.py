@@ -6,14 +6,16 @@ import dataclasses
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from resilient_tf.cli.run import GAVE_UP
 from resilient_tf.runtime.compat import tf
 from resilient_tf.testing import Cluster, ClusterError, Script
 
 from . import moments, script
-from .choices import Choices
+from .choices import STEPS, Choices
 
 CHIEF = "chief:0"
 _PATIENCE_SECS = 30.0
@@ -32,9 +34,13 @@ class Ending:
     """The name of the newest, and its tensors."""
     log: str = dataclasses.field(compare=False, repr=False)
 
-    def differences_from(self, stock: Ending) -> list[str]:
+    def differences_from(self, stock: Ending, slack: float = 0.0) -> list[str]:
+        """`slack` is how many steps' worth of its update a value may be off by."""
         if self.status != stock.status:
             return [f"the chief's status is {self.status}"]
+        # A step adds `frozen` to each weight, and a record to each of the others.
+        per_step = {"weights": stock.values["frozen"], "mean": 1 / (STEPS - 1), "records": 1, "table": 1}
+        per_step["seen-values"] = per_step["table"]
         return [
             f"{where}{key} is {ours.get(key)}, not {theirs.get(key)}"
             for where, ours, theirs in [
@@ -42,16 +48,31 @@ class Ending:
                 ("saved ", self.checkpoint, stock.checkpoint),
             ]
             for key in sorted({*ours, *theirs})
-            if ours.get(key) != theirs.get(key)
+            if not _is_within(ours.get(key), theirs.get(key), slack * per_step.get(key, 0))
         ]
 
 
-def compare(choices: Choices, protected: bool = True, keep: Path | None = None) -> list[str]:
+class Comparison(NamedTuple):
+    differences: list[str]
+    allowed: list[str]
+    """Those that come from one interrupted step, applied in part, which the log has owned up to."""
+
+
+def _is_within(ours: Any, theirs: Any, bound: float) -> bool:
+    if not bound or ours is None or theirs is None:
+        return ours == theirs
+    return np.shape(ours) == np.shape(theirs) and np.abs(np.subtract(ours, theirs)).max() <= bound
+
+
+def compare(choices: Choices, protected: bool = True, keep: Path | None = None) -> Comparison:
     """How a disturbed run ends otherwise than an undisturbed one on stock. `keep` gets the logs."""
     stock = run(choices, protected=False, disturbed=False, keep=keep and keep / "stock")
     if stock.status != 0:
         raise ValueError(f"Stock does not run the script {choices}:\n{stock.log}")
-    return run(choices, protected, disturbed=True, keep=keep and keep / "disturbed").differences_from(stock)
+    ours = run(choices, protected, disturbed=True, keep=keep and keep / "disturbed")
+    cuts_a_step = (choices.fault, choices.moment) == ("reset", "input_taken")
+    differences = ours.differences_from(stock, slack=cuts_a_step and "may apply twice" in ours.log)
+    return Comparison(differences, [each for each in ours.differences_from(stock) if each not in differences])
 
 
 def run(choices: Choices, protected: bool, disturbed: bool, keep: Path | None) -> Ending:
@@ -98,7 +119,7 @@ def _strike(cluster: Cluster, moment: str, fault: str, following: list[tuple[str
         return
     _arm(cluster, following)
     if fault == "reset":
-        # Both, so that the step is lost whole. One that is applied in part is outside the guarantees.
+        # Both, so that the step is lost whole, unless the end of the reset overtakes its failure.
         for server in ("ps:0", "ps:1"):
             cluster.reset(server, seconds=0.3)
     else:

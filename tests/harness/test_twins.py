@@ -11,6 +11,8 @@ SAMPLE = [
     Choices("slim", "sparse", resources=True, input="dataset", fault="killed_server", moment="input_taken"),
     Choices(update="assignments", has_step=False, saving="by_hand", moment="last_save"),
     Choices(has_step=False, saving="by_hand", fault="killed_server", moment="last_save"),
+    Choices(has_metric=True, local_state="server", input="staging_area", fault="killed_server"),
+    Choices("supervisor", "callable", local_state="worker", set_up="by_hand", fault="killed_server"),
 ]
 
 
@@ -24,9 +26,9 @@ def test_the_seeds_cover_every_choice_and_always_give_the_same_script():
 @pytest.mark.slow
 @pytest.mark.parametrize("choices", SAMPLE, ids=str)
 def test_a_script_under_a_fault_ends_as_it_does_undisturbed_on_stock(choices):
-    assert choices.is_possible and compare(choices) == []
+    assert choices.is_possible and compare(choices) == ([], [])
 
 
 @pytest.mark.slow
 def test_stock_under_a_fault_does_not():
-    assert compare(Choices("supervisor", fault="killed_server"), protected=False)
+    assert compare(Choices("supervisor", fault="killed_server"), protected=False).differences
