@@ -10,6 +10,7 @@ from typing import Any, Callable
 
 import numpy as np
 
+from ..calls import ConnectionLost
 from ..recovery.state import SharedState
 from ..runtime import graphs
 from ..runtime.compat import tf
@@ -136,6 +137,7 @@ class Runner:
     ) -> Any:
         progress, is_script = self._progress, caller.kind is Kind.SCRIPT
         is_live = caller.connection is None
+        tried: list[Connection] = []
         if is_step and is_script and not self._state.now.load.warm_start_done:
             self._dispatcher.record(caller, warm_start_done=True)
         if effects.excludes_captures and not is_step and is_live:
@@ -158,7 +160,17 @@ class Runner:
                 values = go(connection)
                 has_run = True
                 self._count(flight, is_step, step_before, seen)
+            except tf.errors.OutOfRangeError as error:
+                if (
+                    not self._job.in_process
+                    and connection in tried
+                    and any("GetNext" in op.type for op in effects.may_block)
+                ):
+                    # TensorFlow 2 ends an iterator for good if a run fails while it waits for that iterator.
+                    raise ConnectionLost("The fault has ended the input", needs_new_session=True) from error
+                raise
             finally:
+                tried.append(connection)
                 if is_step and is_script and not has_run:
                     self._repeating.add(attempt)
                 self.flights.discard(flight)

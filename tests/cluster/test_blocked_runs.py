@@ -68,6 +68,34 @@ def test_a_batch_that_a_fault_left_in_a_full_queue_is_not_put_again(make_cluster
     assert make_cluster(workers=1, watch_steps=False).run(_hand_over_one_at_a_time)["worker:0"].value == 4
 
 
+def _wait_for_input(task):
+    step = build(task)["step"]
+
+    def read(index):
+        if index == 3:
+            wait_for_strike(task)
+        return index
+
+    with tf.device("/job:worker/task:0"):
+        records = tf.data.Dataset.range(9).map(lambda index: tf.py_func(read, [index], tf.int64)).prefetch(1)
+        record = tf.data.make_one_shot_iterator(records).get_next()
+    advance, seen = step.assign_add(record * 0 + 1), []
+    with rtf.ResilientMonitoredSession(task.master) as sess:
+        while not sess.should_stop():
+            seen.append(int(sess.run([record, advance])[0]))
+            task.report(seen[-1])
+    return seen
+
+
+def test_a_reset_during_a_wait_for_tf_data_does_not_end_the_input(make_cluster):
+    cluster = make_cluster(workers=1, watch_steps=False)
+    cluster.start(_wait_for_input)
+    cluster.wait_until(lambda: 2 in cluster.result()["worker:0"].reports)
+    cluster.reset("ps:0", seconds=0.5)
+    struck_by(cluster, lambda: cluster.wait_until(lambda: cluster.result().faults[-1].ended))
+    assert cluster.wait()["worker:0"].value[-1] == 8
+
+
 def _starved(task):
     """Another session filled the queue, so nothing tells how to fill it again."""
     step = build(task)["step"]

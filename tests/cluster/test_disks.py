@@ -224,6 +224,7 @@ def test_the_older_of_two_chiefs_in_one_directory_stops_at_its_next_commit(make_
     cluster.wait_for_step(10)
     cluster.restart("worker:1")
     assert "SupersededError" in cluster.wait_for_exit("worker:0").error
+    cluster.wait_for_step(task="worker:1")
     (cluster.shared / "stop").touch()
     assert cluster.wait_for_exit("worker:1").status == 0
     last = [step for step in cluster.result().steps if step.task == "worker:1"][-1]

@@ -115,7 +115,8 @@ def test_a_throttled_link_only_slows_the_job(make_cluster):
 def _slow_step(task):
     model = build(task)
     calls = []
-    nap = tf.py_func(lambda: calls.append(time.sleep(7)), [], [])
+    with tf.device("/job:worker/task:0"):
+        nap = tf.py_func(lambda: calls.append(time.sleep(7)), [], [])
     # One thread runs all ops, so the heartbeat's ops have to wait for the nap too.
     config = tf.ConfigProto(inter_op_parallelism_threads=1)
     events = []
