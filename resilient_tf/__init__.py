@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from .cluster.ps_exit import join_until_finished
     from .frontends.install import install
     from .frontends.monitored import ResilientMonitoredSession
+    from .frontends.positions import input_position
     from .frontends.supervisor import Supervisor
     from .options import Options
     from .policy import RetryPolicy
@@ -30,6 +31,7 @@ __all__ = [
     "debug",
     "errors",
     "hooks",
+    "input_position",
     "install",
     "join_until_finished",
     "latest_checkpoint",
@@ -44,6 +46,7 @@ _HOMES = {
     "RetryPolicy": "policy",
     "Supervisor": "frontends.supervisor",
     "checkpoints_iterator": "checkpoint.lookup",
+    "input_position": "frontends.positions",
     "install": "frontends.install",
     "join_until_finished": "cluster.ps_exit",
     "latest_checkpoint": "checkpoint.lookup",

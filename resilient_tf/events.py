@@ -14,6 +14,7 @@ from .log import logger, one_line
 START = "start"
 RECOVERY = "recovery"
 PROGRESS = "progress"
+INPUT = "input"
 CHECKPOINT = "checkpoint"
 SAVE_FAILED = "save_failed"
 END = "end"
@@ -27,7 +28,7 @@ class Event:
     """One thing that happened. A field that does not apply to the kind keeps its default."""
 
     kind: str
-    """`start`, `recovery`, `progress`, `checkpoint`, `save_failed` or `end`."""
+    """`start`, `recovery`, `input`, `progress`, `checkpoint`, `save_failed` or `end`."""
     task: str = ""
     """The task that reports it, such as `/job:worker/task:0`."""
     time: float = dataclasses.field(default_factory=time.time)
@@ -47,6 +48,10 @@ class Event:
     steps_lost: int = 0
     snapshot_age_secs: float | None = None
     """For `progress`: how much work a lost parameter server would cost now."""
+    batches_repeated: int | None = None
+    """At most how many of this task's, for `start`, `recovery` and `input`. `None` is an unknown number.
+    An `input` event tells that a position could not be reached after all."""
+    batches_skipped: int | None = None
 
 
 Sink = Callable[[Event], None]

@@ -35,6 +35,8 @@ class Options:
         prometheus_port: Serves the run's metrics on this port.
         on_recover: Called with the session after each recovery, to renew your own set-up.
         on_event: Called with each event.
+        keep_input_position: Whether each worker's input goes on from where the weights are after a fault.
+        max_skip_secs: How long an input of several epochs may be read again to get there.
     """
 
     retry: RetryPolicy = dataclasses.field(default_factory=RetryPolicy)
@@ -52,18 +54,21 @@ class Options:
     prometheus_port: int | None = _from_variable("PROMETHEUS_PORT", int)
     on_recover: Callable[[Any], None] | None = None
     on_event: Callable[[Event], None] | None = None
+    keep_input_position: bool = _from_variable("KEEP_INPUT_POSITION", environment.boolean, True)
+    max_skip_secs: float = _from_variable("MAX_SKIP_SECS", float, 120.0)
 
     def __post_init__(self) -> None:
         environment.warn_of_misspellings()
         for name in ("root", "spool_dir"):
             if isinstance(getattr(self, name), os.PathLike):
                 object.__setattr__(self, name, os.fspath(getattr(self, name)))
-        for name in ("max_unsaved_secs", "preemption_grace_secs"):
+        for name in ("max_unsaved_secs", "preemption_grace_secs", "max_skip_secs"):
             check_duration(name, getattr(self, name))
         self._require("retry", RetryPolicy, "a RetryPolicy", optional=False)
         self._require("root", str, "a path or a URL")
         self._require("run", str, "a name")
         self._require("coupled", bool, "True, False or None")
+        self._require("keep_input_position", bool, "True or False", optional=False)
         self._require("snapshot_budget", (int, float), "a share from 0 to 1", lambda x: 0 <= x <= 1, False)
         self._require("spool_dir", str, "a local path", lambda path: "://" not in path)
         self._require("spool_max_bytes", int, "zero or more bytes", lambda size: size >= 0)

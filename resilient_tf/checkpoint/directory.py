@@ -21,6 +21,7 @@ from ..storage.patient import OutageError, PatientStore
 from ..storage.redaction import fit_to_show, redact
 from ..storage.resolver import PathLike, is_url, normalise, resolve_checkpoint_dir
 from . import sharing
+from .stored import position_files
 from .stored.catalog import Catalog
 from .stored.claim import Claim, SupersededError
 from .stored.fetch import Checkpoint, drop_download, good_checkpoints, vouch_for
@@ -241,8 +242,11 @@ class RunDirectory:
                 self._keep_committed(store, commit, {})
             return prefix
 
-    def commit_in_place(self, write: Callable[[str], None], commit: Commit) -> str:
-        """`commit` for a bundle that `write(prefix)` puts in the record itself. Returns its prefix there."""
+    def commit_in_place(self, write: Callable[[str], bytes | None], commit: Commit) -> str:
+        """`commit` for a bundle that `write(prefix)` puts in the record itself. Returns its prefix there.
+
+        `write` returns the positions that go with it.
+        """
         with self._writing() as store:
             publisher = self._publisher(store)
             publisher.clear_debris()
@@ -250,7 +254,7 @@ class RunDirectory:
             staged = posixpath.join(folder, "model")
             try:
                 store.write(posixpath.join(folder, "in-use"), b"")  # A plain Saver needs the folder to exist.
-                write(store.locate(staged))
+                commit = dataclasses.replace(commit, positions=write(store.locate(staged)))
                 found = [entry for entry in store.list(folder) if owner_of(entry.name) == "model"]
                 sizes = {entry.name[len("model") :]: entry.size for entry in found}
                 if INDEX not in sizes:
@@ -266,6 +270,16 @@ class RunDirectory:
                 self._newest_prefix = None
                 self._place.working_copy().clear()
             return store.locate(commit.name)
+
+    def positions_of(self, name: str) -> bytes | None:
+        """Raises `ValueError`, with the reason, for a file that does not belong to that checkpoint."""
+        return None if is_elsewhere(name) else position_files.read(self._catalog().store, name)
+
+    def discard_positions(self) -> None:
+        """Those of a finished run are not for the next one."""
+        with self._writing() as store:
+            self._claim.check(store)
+            position_files.remove_all(store)
 
     def mark_finished(self) -> None:
         """Tells `checkpoints_iterator` that no more checkpoints will come. A failure only warns."""

@@ -111,6 +111,19 @@ def checkpoints_iterator(
     return poll()
 
 
+def has_finished(checkpoint_dir: PathLike, options: Options) -> bool:
+    place = place_of(checkpoint_dir, options)
+
+    def is_marked() -> bool:
+        catalog = place.catalog_for_reader()
+        return catalog.is_finished and not _is_withheld(place, catalog)
+
+    if not is_marked():
+        return False
+    time.sleep(_GRACE_SECS)
+    return is_marked()
+
+
 def local_prefix(prefix: PathLike, options: Options) -> str | None:
     """A local copy of one checkpoint, from where it was typed or else from where that resolves to.
 

@@ -18,6 +18,7 @@ _GRPC_OPTIONS = (
     "grpc.dns_min_time_between_resolutions_ms=500"
 )
 
+_ESTIMATOR = "tensorflow_estimator.python.estimator.training"
 _PACKAGE = __name__.partition(".")[0]
 
 servers: list[Any] = []
@@ -42,7 +43,7 @@ def install() -> None:
 
 
 def _is_patched(name: str) -> bool:
-    return name in ("tensorflow", "tensorflow.python.debug") or name.endswith("slim.learning")
+    return name in ("tensorflow", "tensorflow.python.debug", _ESTIMATOR) or name.endswith("slim.learning")
 
 
 class _Finder(importlib.abc.MetaPathFinder):
@@ -87,6 +88,10 @@ def _patch(name: str) -> None:
         from .. import debug
 
         _replace({stock.__name__: (stock, ours) for stock, ours in debug._replacements().items()})
+    elif name == _ESTIMATOR:
+        from .evaluator import end_with_the_run
+
+        end_with_the_run(sys.modules[name])
     else:
         _replace({"train": (slim._stock_train(sys.modules[name]), slim.train)})
 

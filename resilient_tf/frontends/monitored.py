@@ -161,6 +161,12 @@ class ResilientMonitoredSession(tf.train.MonitoredSession):
     # For `help` and `inspect.signature`, which look at `__new__` first.
     functools.update_wrapper(__new__, __init__, assigned=())
 
+    def run(self, fetches: Any, feed_dict: Any = None, options: Any = None, run_metadata: Any = None) -> Any:
+        assert self._session is not None
+        return self._session.run_with_hooks(
+            functools.partial(super().run, fetches, feed_dict, options, run_metadata)
+        )
+
     def should_stop(self) -> bool:
         return bool(super().should_stop() or (self._session is not None and self._session.is_over))
 

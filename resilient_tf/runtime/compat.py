@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import os
 import sys
@@ -36,7 +37,7 @@ from tensorflow.core.protobuf import tensor_bundle_pb2 as tensor_bundle_pb2
 from tensorflow.python.client.session import BaseSession, Session, SessionInterface, _FetchHandler
 from tensorflow.python.client.session import tf_session as _c_api
 from tensorflow.python.distribute import distribute_coordinator_context
-from tensorflow.python.framework import meta_graph
+from tensorflow.python.framework import c_api_util, meta_graph
 from tensorflow.python.lib.io import file_io
 from tensorflow.python.training import checkpoint_utils, monitored_session, supervisor
 from tensorflow.python.training.checkpoint_state_pb2 import CheckpointState as CheckpointState
@@ -53,6 +54,9 @@ USE_DEFAULT = monitored_session.USE_DEFAULT
 OBJECT_GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 GLOBAL_STEP_READ_KEY = "global_step_read_op_cache"
 SAVED_MODEL_INITIALIZERS = "saved_model_initializers"
+CONTROL_SLOT = -1
+HOOKED_RUN_KEY = "caller"
+"""Under which a monitored session puts the script's fetches among its hooks'."""
 HAS_SAVE_GRAPH_DEF = VERSION >= (2, 2)
 SLIM_MODULES = ("tf_slim.learning", "tensorflow.contrib.slim.python.slim.learning")
 
@@ -121,16 +125,23 @@ class Fetches:
 class CachingSession(Session):
     """Stock takes the fetches apart anew for each run. Doing it once pays for our helper thread."""
 
-    def __init__(self, target: str, graph: Any, config: Any) -> None:
-        super().__init__(target, graph=graph, config=config)
+    def __init__(self, target: str, graph: Any, config: Any, copy: Any = None) -> None:
+        """With a `GraphCopy`, that is what runs."""
+        super().__init__(target, graph=copy.native if copy else graph, config=config)
+        self._graph, self._copy = graph, copy
         self._known: dict[Any, Fetches] = {}
+
+    def _extend_graph(self) -> None:
+        if self._copy is not None:
+            self._copy.catch_up()
+        super()._extend_graph()
 
     def _run(self, handle: Any, fetches: Any, feed_dict: Any, *rest: Any) -> Any:
         key = None if handle or feed_dict or self._closed else key_of(fetches)
         known = self._known.get(key)
         if known is not None:
             return known.pack(self, self._do_run(None, known.targets, known.tensors, {}, *rest))
-        result = super()._run(handle, fetches, feed_dict, *rest)
+        result = Session._run(self, handle, fetches, feed_dict, *rest)
         if key is not None:
             if len(self._known) >= _MOST_HANDLERS:
                 self._known.clear()
@@ -138,6 +149,44 @@ class CachingSession(Session):
             if known.targets or known.tensors:
                 self._known[key] = known
         return result
+
+
+class _Riding:
+    """Stands for a `CachingSession` in one run, and fetches more than the script has asked for."""
+
+    _run = CachingSession._run
+
+    def __init__(self, session: Any, riders: list[Any]) -> None:
+        self._real, self._riders = session, riders
+        self.ridden: list[Any] | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+    def _do_run(self, handle: Any, targets: list, tensors: list, *rest: Any) -> Any:
+        values = self._real._do_run(handle, targets, [*tensors, *self._riders], *rest)
+        self.ridden = values[len(tensors) :]
+        return values[: len(tensors)]
+
+
+def run_with_riders(session: Any, riders: list[Any], *arguments: Any) -> tuple[Any, list[Any] | None]:
+    """`session.run(*arguments)`, and the values of tensors that may be in the graph's copy alone."""
+    riding = _Riding(session, riders)
+    return Session.run(riding, *arguments), riding.ridden
+
+
+class _OnGraph:
+    def __init__(self, session: Any, graph: Any) -> None:
+        self._real, self.graph, self._graph = session, graph, graph
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+
+def run_added(session: Any, fetches: Any, feed_dict: Any) -> Any:
+    """For an op or a tensor that was added to the graph's copy, or a list of them."""
+    graph = (fetches[0] if isinstance(fetches, list) else fetches).graph
+    return Session._run(_OnGraph(session, graph), None, fetches, feed_dict, None, None)
 
 
 class SessionProxy(SessionInterface):
@@ -199,7 +248,10 @@ def around_every_run(wrapper: Callable[[Any, list, Callable[[], Any]], Any]) -> 
 
     def call(session: Any, options: Any, feeds: Any, fetches: list, targets: list, metadata: Any) -> Any:
         names = map(_c_api.TF_OperationName, [*targets, *(output.oper for output in fetches)])
-        ops = [session.graph.get_operation_by_name(name) for name in names]
+        ops = []
+        for name in names:
+            with contextlib.suppress(KeyError):  # One that was added to the graph's copy.
+                ops.append(session.graph.get_operation_by_name(name))
         return wrapper(session, ops, lambda: original(session, options, feeds, fetches, targets, metadata))
 
     BaseSession._call_tf_sessionrun = call
@@ -268,6 +320,34 @@ def live_servers() -> list[Any]:
 
 
 # Graphs
+
+
+def import_natively(graph: Any, nodes: Any, known: dict[tuple[str, int], tuple[str, int]]) -> None:
+    """Adds a GraphDef to the native graph alone. `known` maps its inputs to outputs that are there already."""
+    holder = graph._c_graph
+    with holder.get() if hasattr(holder, "get") else contextlib.nullcontext(holder) as native:
+        scoped = c_api_util.ScopedTFImportGraphDefOptions()
+        _c_api.TF_ImportGraphDefOptionsSetValidateColocationConstraints(scoped.options, False)
+        for (name, index), (original, slot) in known.items():
+            op = _c_api.TF_GraphOperationByName(native, original)
+            if index == CONTROL_SLOT:
+                _c_api.TF_ImportGraphDefOptionsRemapControlDependency(scoped.options, name, op)
+            else:
+                output = c_api_util.tf_output(op, slot)
+                _c_api.TF_ImportGraphDefOptionsAddInputMapping(scoped.options, name, index, output)
+        with c_api_util.tf_buffer(nodes.SerializeToString()) as serialised:
+            results = _c_api.TF_GraphImportGraphDefWithResults(native, serialised, scoped.options)
+            _c_api.TF_DeleteImportGraphDefResults(results)
+
+
+def is_in_control_flow(op: Any) -> bool:
+    return op._get_control_flow_context() is not None
+
+
+def serialise_iterator(handle: Any) -> Any:
+    """TensorFlow 2 can leave out what Python and random ops hold, and 1.15 refuses such a pipeline."""
+    policy = {"external_state_policy": 1} if VERSION >= (2, 3) else {}
+    return tf.raw_ops.SerializeIterator(resource_handle=handle, **policy)
 
 
 def control_consumers(op: Any) -> list[Any]:
@@ -403,6 +483,26 @@ class _WrappedSave:
         hook = self._hook
         is_plain = not hook._listeners and not overrides(hook._get_saver(), "save")
         return type(hook)._save(hook, self._wrap(session) if is_plain else session, step)
+
+
+class EvaluatorView:
+    """The loop in which `train_and_evaluate` runs an evaluator task."""
+
+    def __init__(self, training: Any) -> None:
+        self._executor = training._TrainingExecutor
+        self.evaluate_once = self._executor._execute_evaluator_once
+
+    def replace(self, evaluate_once: Callable[..., Any]) -> None:
+        self._executor._execute_evaluator_once = evaluate_once
+
+    @staticmethod
+    def model_dir(executor: Any) -> Any:
+        return executor._estimator.model_dir
+
+    @staticmethod
+    def make_last(evaluator: Any) -> None:
+        """Its next export is the final one, even of a checkpoint that it has seen."""
+        evaluator._max_training_steps, evaluator._previous_ckpt_path = -1, None
 
 
 def move_summaries(hook: Any, move: Callable[[str], str]) -> None:

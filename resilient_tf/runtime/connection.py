@@ -64,6 +64,15 @@ class Connection:
     def run(self, fetches: Any, feed_dict: Any = None, options: Any = None, run_metadata: Any = None) -> Any:
         return self.call(lambda: self.session.run(fetches, feed_dict, options, run_metadata))
 
+    def run_with(self, riders: list[Any], *arguments: Any) -> tuple[Any, list[Any] | None]:
+        """`run`, and the values of more tensors. They may be among those added to the graph's copy."""
+        if not riders:
+            return self.run(*arguments), None
+        return self.call(lambda: compat.run_with_riders(self.session, riders, *arguments))
+
+    def run_added(self, fetches: Any, feed_dict: Any = None, owner: Owner = Owner.LIBRARY) -> Any:
+        return self.call(lambda: compat.run_added(self.session, fetches, feed_dict), owner)
+
     def run_side(self, graph: Any, fetches: Any, feed_dict: Any = None, options: Any = None) -> Any:
         with self._lock:
             if self.fault is not None:

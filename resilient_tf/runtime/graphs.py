@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from typing import Any, Callable, Iterable
 
@@ -48,7 +49,7 @@ def constant(tensor: Any) -> Any:
     return tf.make_ndarray(op.get_attr("value")) if op.type == "Const" else None
 
 
-def _reach(ops: Iterable[Any], neighbours: Callable[[Any], Iterable[Any]]) -> list[Any]:
+def reach(ops: Iterable[Any], neighbours: Callable[[Any], Iterable[Any]]) -> list[Any]:
     found = dict.fromkeys(ops)
     pending = list(found)
     while pending:
@@ -61,14 +62,14 @@ def _reach(ops: Iterable[Any], neighbours: Callable[[Any], Iterable[Any]]) -> li
 
 def upstream(ops: Iterable[Any], stop_at: Callable[[Any], bool] = lambda op: False) -> list[Any]:
     """The ops and all that they need, without looking behind those that `stop_at` accepts."""
-    return _reach(
+    return reach(
         ops, lambda op: [] if stop_at(op) else [*(each.op for each in op.inputs), *op.control_inputs]
     )
 
 
 def consumers(ops: Iterable[Any], stop_at: Callable[[Any], bool]) -> list[Any]:
     """The ops and all that their outputs flow to, without looking beyond those that `stop_at` accepts."""
-    return _reach(ops, lambda op: [] if stop_at(op) else _direct_consumers(op))
+    return reach(ops, lambda op: [] if stop_at(op) else _direct_consumers(op))
 
 
 def _direct_consumers(op: Any) -> list[Any]:
@@ -77,12 +78,26 @@ def _direct_consumers(op: Any) -> list[Any]:
 
 def downstream(ops: Iterable[Any]) -> set[Any]:
     """The ops and all that need them."""
-    return set(_reach(ops, lambda op: [*_direct_consumers(op), *compat.control_consumers(op)]))
+    return set(reach(ops, lambda op: [*_direct_consumers(op), *compat.control_consumers(op)]))
 
 
 def ungroup(ops: Iterable[Any]) -> list[Any]:
     """The ops, with each `tf.group` replaced by its members."""
     return [op for op in upstream(ops, stop_at=lambda op: op.type != "NoOp") if op.type != "NoOp"]
+
+
+def fed_values(graph: Any, feed_dict: Any) -> dict[str, Any]:
+    """By the tensor's name. The parts of a nest or a sparse tensor are listed with no value."""
+    fed = {}
+    for key, value in feed_dict.items():
+        if isinstance(key, tf.Tensor):
+            fed[key.name] = value
+            continue
+        for part in tf.nest.flatten(key, expand_composites=not isinstance(key, tf.Variable)):
+            # The run itself reports a bad key.
+            with contextlib.suppress(TypeError, ValueError, KeyError):
+                fed[graph.as_graph_element(part).name] = value if part is key else None
+    return fed
 
 
 def flat_ops(graph: Any, fetches: Any) -> list[Any]:

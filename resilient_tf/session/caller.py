@@ -29,6 +29,12 @@ class Caller:
     guard: Guard | None = None
     verified: str | None = None
     """The prefix that is being restored, and needs no second check."""
+    hooked_on: Connection | None = None
+    """For a monitored session's own run: the connection on which its hooks' `before_run` began."""
+
+
+class HooksMissedRecovery(Exception):
+    """There is a new session, so `before_run` is due again, as it would be on stock."""
 
 
 SCRIPT, BACKGROUND = Caller(Kind.SCRIPT), Caller(Kind.BACKGROUND)

@@ -37,6 +37,7 @@ from ..storage.resolver import is_url
 from .caller import BACKGROUND, SCRIPT, Caller
 from .dispatcher import Dispatcher
 from .job import Job
+from .position_keeper import PositionKeeper
 from .progress import Progress
 from .reporter import Reporter
 from .routes import Routes
@@ -92,6 +93,7 @@ class Checkpointer:
         snapshotter: Snapshotter,
         contents: Contents,
         progress: Progress,
+        keeper: PositionKeeper,
         reporter: Reporter,
         clock: Clock,
     ) -> None:
@@ -103,6 +105,7 @@ class Checkpointer:
             contents,
         )
         self._progress, self._reporter, self._clock = progress, reporter, clock
+        self._keeper = keeper
         self._routes = Routes(job, store, snapshotter, contents)
         self._meta_graphs: dict[Any, bytes] = {}
         # Held from a capture's start until it is queued, so that the queues are in the order of the captures.
@@ -261,7 +264,11 @@ class Checkpointer:
 
     def _queue_snapshot(self, save: Save, snapshot: Snapshot, urgency: Urgency) -> futures.Future[str]:
         save = dataclasses.replace(save, step=self._true_step(save.step, snapshot.step))
-        write = functools.partial(save.directory.commit, snapshot.model)
+
+        def write(commit: Commit) -> str:
+            positions = None if self._keeper.is_finished else snapshot.read_positions()
+            return save.directory.commit(snapshot.model, dataclasses.replace(commit, positions=positions))
+
         return self._queue(save, urgency, snapshot.serial, snapshot.step, snapshot.finite, write)
 
     def _save_on_servers(self, save: Save, urgency: Urgency, caller: Caller) -> futures.Future[str]:
@@ -271,8 +278,13 @@ class Checkpointer:
 
         def attempt(connection: Connection) -> None:
             # The directory's writer must not wait for a recovery, in which a hook may save.
-            def save_on(prefix: str) -> None:
-                connection.run(definition.save_tensor_name, {definition.filename_tensor_name: prefix})
+            def save_on(prefix: str) -> bytes | None:
+                def fetch() -> None:
+                    connection.run(definition.save_tensor_name, {definition.filename_tensor_name: prefix})
+
+                records = self._keeper.read_records(connection)
+                positions = self._keeper.capture(connection, records, fetch, self._snapshotter.streams)
+                return None if self._keeper.is_finished else positions
 
             held = None if step is None else int(connection.run_on(step.graph, step))
             named = dataclasses.replace(save, step=self._true_step(save.step, held))

@@ -60,7 +60,7 @@ class Connector:
         if previous is not None and job.coupling.coupled:
             # Our old step has to be cancelled on the servers before anyone drains the tokens.
             previous.closed.wait(CLOSE_SECS)
-        session = compat.CachingSession(job.plan.master, job.plan.graph, job.config)
+        session = compat.CachingSession(job.plan.master, job.plan.graph, job.config, job.copy)
         return Connection(
             job.plan.master, session, side_config(list(job.placement.side_filters)), job.in_process
         )

@@ -14,6 +14,7 @@ from .job import Job
 
 _SET_UP = re.compile(r"MakeIterator|MultiDeviceIteratorInit|InitializeTable|LookupTableImport")
 _TAKES = re.compile(r"QueueDequeue\w*V2|Unstage$")
+_INPUTS = re.compile(r"QueueDequeue|Unstage$|IteratorGetNext|Iterator(V2)?$|OneShotIterator")
 _PUTS = re.compile(r"QueueEnqueue|Stage$")
 _MAY_BLOCK = re.compile(r".*(Dequeue|Unstage|Peek|GetNext|TakeMany|TakeGradient|MutexLock|ReaderRead|Recv)")
 _MOST_NESTS = 256
@@ -40,6 +41,11 @@ class Effects:
     may_block: list[Any]
     set_up: list[Any]
     """The ops that fill an iterator, a table or a token queue, which a new session may lack."""
+    takes_input: bool
+    handles: list[str]
+    """The tensors that say which iterator it takes from."""
+    starts: list[Any]
+    """The ops that initialise an iterator."""
     watched: list[Any]
     """The fetches that tell the global step or an iterator's handle."""
 
@@ -107,6 +113,9 @@ class Analyser:
             puts=puts,
             may_block=[op for op, kind in typed if _MAY_BLOCK.match(kind)],
             set_up=[op for op in graphs.ungroup(asked) if self._sets_up(op)],
+            takes_input=any(_INPUTS.match(kind) and op not in coupled for op, kind in typed),
+            handles=[op.inputs[0].name for op, kind in typed if kind.startswith("IteratorFromStringHandle")],
+            starts=[op for op, kind in typed if kind == "MakeIterator"],
             watched=[each for each in tensors if self._reads_step(each) or is_iterator_handle(each)],
         )
 

@@ -5,12 +5,16 @@ from __future__ import annotations
 import socket
 from typing import Any
 
+from google.protobuf import message
+
 from ..cluster.coupling import Coupling
 from ..cluster.identity import Topology, discover
 from ..cluster.placement import place
+from ..log import logger, one_line
 from ..recovery.state import Profile
 from ..runtime import compat, graphs
 from ..runtime.compat import tf
+from ..runtime.graph_copy import GraphCopy
 from ..runtime.model import Model
 from .plan import Plan
 
@@ -35,6 +39,11 @@ class Job:
         self.only_restores = plan.directory is not None and plan.schedule is None and not may_train
         self.owns_run = plan.is_chief and not self.only_restores
         self.profile = self._profile(self.owns_run if plan.is_chief else may_train)
+        self.name = self.topology.task or ("" if plan.is_chief else f"{socket.gethostname()} {plan.master}")
+        """The task, as its positions are filed."""
+        is_resumable = plan.directory is not None or not self.in_process
+        keeps_positions = plan.options.keep_input_position and is_resumable and (may_train or self.owns_run)
+        self.copy = _copy_of(plan.graph) if keeps_positions else None
 
     def is_hosted(self, task: str) -> bool:
         """Whether what lives on `task` is shared state that outlives this process."""
@@ -71,3 +80,13 @@ class Job:
             max_wait_secs=plan.max_wait_secs,
             crowding=1.0 if plan.is_chief else max(1.0, len(workers) / _UNCROWDED_WORKERS),
         )
+
+
+def _copy_of(graph: Any) -> GraphCopy | None:
+    try:
+        return GraphCopy(graph)
+    except (ValueError, tf.errors.OpError, message.Error) as error:
+        logger.warning(
+            "Input positions are not kept, because the graph cannot be copied (%s).", one_line(error)
+        )
+        return None

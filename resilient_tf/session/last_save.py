@@ -1,4 +1,4 @@
-"""Saves that the script did not ask for: after SIGTERM, and when the session gives up."""
+"""Saves that the script did not ask for: after SIGTERM, on giving up, and for the other workers' input."""
 
 from __future__ import annotations
 
@@ -9,11 +9,13 @@ from typing import Any, Callable
 
 from ..calls import Call, ConnectionLost
 from ..checkpoint.contents import Contents
+from ..checkpoint.stored.names import step_of
 from ..log import logger, one_line
 from ..recovery.state import Phase, SharedState
 from ..runtime.compat import tf
 from ..runtime.connection import Connection
 from .checkpointer import Checkpointer, Save
+from .dispatcher import Dispatcher
 from .job import Job
 from .loader import Loader
 from .plan import Schedule
@@ -32,6 +34,7 @@ class LastSave:
         job: Job,
         state: SharedState,
         session: Any,
+        dispatcher: Dispatcher,
         checkpointer: Checkpointer,
         snapshotter: Snapshotter,
         loader: Loader,
@@ -39,12 +42,8 @@ class LastSave:
         progress: Progress,
     ) -> None:
         self._job, self._state, self._session, self._checkpointer = job, state, session, checkpointer
-        self._snapshotter, self._loader, self._contents, self._progress = (
-            snapshotter,
-            loader,
-            contents,
-            progress,
-        )
+        self._snapshotter, self._loader, self._contents = snapshotter, loader, contents
+        self._dispatcher, self._progress = dispatcher, progress
 
     def within(self, grace_secs: float) -> None:
         """Captures the live state if the servers answer, and else commits the newest snapshot."""
@@ -57,6 +56,18 @@ class LastSave:
                 reason = one_line(error) if capture.done() else "they did not answer in time"
                 logger.warning("The servers' state could not be captured (%s).", reason)
         (commit or self._publish_newest_snapshot)()
+
+    def unless_saved(self) -> None:
+        """For what other workers have trained since the script's last save."""
+        directory = self._job.plan.directory
+        if directory is None or not directory.is_claimed or not self._can_commit:
+            return
+        save = self._as_scheduled(self._dispatcher.call(self._loader.read_step))
+        if save.step is None or save.step != step_of(directory.record().newest or ""):
+            if self._contents.omissions.why_captures_fall_short:
+                self._save_by_saver(save)
+            else:
+                self._checkpointer.save(save)
 
     def after_giving_up(self) -> None:
         """The next chief may start on another machine, where the spool is out of reach."""
@@ -89,9 +100,11 @@ class LastSave:
             return None
         save = self._as_scheduled(self._loader.read_step(connection))
         if self._contents.omissions.why_captures_fall_short:
-            path = os.path.join(save.folder, save.base)
-            return lambda: save.saver.save(self._session, path, global_step=save.step)
+            return lambda: self._save_by_saver(save)
         return self._checkpointer.prepare_last(save, connection)
+
+    def _save_by_saver(self, save: Save) -> None:
+        save.saver.save(self._session, os.path.join(save.folder, save.base), global_step=save.step)
 
     def _as_scheduled(self, step: int | None) -> Save:
         plan = self._job.plan

@@ -25,6 +25,7 @@ from ..runtime.model import Variable
 from ..snapshots.store import SnapshotStore
 from .caller import Callbacks, Caller, Kind
 from .job import Job
+from .position_keeper import PositionKeeper
 from .progress import Progress
 from .redo_log import RedoLog
 from .snapshotter import Snapshotter
@@ -45,6 +46,7 @@ class Loader:
         tokens: Tokens,
         progress: Progress,
         redo_log: RedoLog,
+        keeper: PositionKeeper,
         callbacks: Callbacks,
         confirm: Callable[[Connection], None],
         clock: Clock,
@@ -52,7 +54,7 @@ class Loader:
         self._job, self._plan, self._state, self._session = job, job.plan, state, session
         self._store, self._snapshotter, self._contents = store, snapshotter, contents
         self._progress, self._callbacks, self._confirm, self._clock = progress, callbacks, confirm, clock
-        self._redo_log, self._inspector = redo_log, Inspector(job.model)
+        self._redo_log, self._keeper, self._inspector = redo_log, keeper, Inspector(job.model)
         self.drain_tokens, self.needs_redo = tokens.drain, redo_log.is_ahead_of
 
     @property
@@ -82,6 +84,7 @@ class Loader:
             self._clock.next_serial(above=snapshot.serial)
             self._run_saved_model_initialisers(connection)
             parts = self._store.restore(connection, snapshot, lambda _: True, self._fence(connection))
+            self._load_positions(connection, snapshot.read_positions, SNAPSHOT, snapshot.step)
         restored = frozenset(part.variable.name for part in parts if part.variable and part.variable.local)
         done = snapshot.trained or self._has_trained
         return Load(
@@ -191,6 +194,8 @@ class Loader:
                     saver.restore(self._session, checkpoint.prefix)
                 self._restore_from(connection, checkpoint.prefix, tables.assignments)
             step, done, start = self.read_step(connection), self._has_trained, self._state.now.start
+            positions = functools.partial(directory.positions_of, checkpoint.name)
+            self._load_positions(connection, positions, checkpoint.name, step)
             serial = max(
                 record.stamp.serial if record.stamp and checkpoint.name == record.newest else 0,
                 self._redo_log.first_step_serial if start and (step or 0) > (start.step or 0) else 0,
@@ -219,7 +224,14 @@ class Loader:
         if plan.init_fn:
             with self._callbacks.made_as(Caller(Kind.LOAD, connection)), plan.graph.as_default():
                 plan.init_fn(self._session)
+        self._keeper.load(connection, lambda: None, INITIALISERS, is_start=True)
         return Load(INITIALISERS, self.read_step(connection))
+
+    def _load_positions(
+        self, connection: Connection, read: Callable[[], bytes | None], what: str, step: int | None
+    ) -> None:
+        start = self._state.now.start
+        self._keeper.load(connection, read, what, is_start=start is None or step == start.step)
 
     def _load_some(self, connection: Connection, wanted: Callable[[Assignment], bool]) -> None:
         with self._store.newest() as snapshot:

@@ -50,7 +50,9 @@ class LocalSetUp:
         progress: Progress,
         redo_log: RedoLog,
         callbacks: Callbacks,
+        rejoin_inputs: Callable[[Connection, Outcome], None],
     ) -> None:
+        self._rejoin_inputs = rejoin_inputs
         self.replays: list[Callable[[], None]] = []
         """What the front end did after the session first opened."""
         self.start_guard: Guard | None = None
@@ -68,9 +70,11 @@ class LocalSetUp:
         with self._one_at_a_time, self._plan.graph.as_default():
             connection.pause(0)
             if phase is Phase.LOCAL_SETUP:
+                self._rejoin_inputs(connection, outcome)
                 self._initialise(connection, outcome)
                 if self._state.now.start is not None:
                     self._catch_up(connection, outcome)
+                self._runner.redo_last_writes(Caller(Kind.SET_UP, connection), outcome.has_loaded)
                 return
             if is_new:
                 self._replay(connection)

@@ -15,6 +15,7 @@ from ..calls import ConnectionLost
 from ..cluster.marker_store import MarkerStore
 from ..cluster.markers import View
 from ..events import Event, EventStream
+from ..inputs.position import UNKNOWN, Discrepancy
 from ..log import logger
 from ..recovery.state import Outcome, SharedState
 from ..runtime import graphs
@@ -59,7 +60,7 @@ class Reporter:
     def emit(self, kind: str, **fields: Any) -> None:
         event = Event(kind, self._job.task, run_id=self._state.now.run.id, **fields)
         self._stream.emit(event)
-        if not self._job.plan.is_chief and kind in (events.START, events.RECOVERY):
+        if not self._job.plan.is_chief and kind in (events.START, events.RECOVERY, events.INPUT):
             self._outbox.append(json.dumps(dataclasses.asdict(event)))
 
     def exchange(self, connection: Connection, view: View | None = None) -> None:
@@ -75,18 +76,32 @@ class Reporter:
                 with contextlib.suppress(ValueError, TypeError):
                     self._stream.emit(Event(**json.loads(text)))
 
-    def started(self, outcome: Outcome, seconds: float) -> None:
+    def started(self, outcome: Outcome, seconds: float, batches: Discrepancy | None) -> None:
         afresh = "To start afresh instead, set RESILIENT_TF_RUN to a new name."
         if outcome.action == "adopt":
             logger.warning("Adopted the live state of the parameter servers%s. %s", _at(outcome.step), afresh)
         elif outcome.action == "restore" and self._job.owns_run:
             logger.info("Resuming from %s%s. %s", self._state.now.load.describe(), _at(outcome.step), afresh)
         cause = "The worker was restarted" if outcome.is_restart else ""
-        self.emit(events.START, step=outcome.step, action=outcome.action, cause=cause, seconds=seconds)
+        figures = _figures(batches or UNKNOWN)
+        self.emit(
+            events.START, step=outcome.step, action=outcome.action, cause=cause, seconds=seconds, **figures
+        )
+
+    def lost_position(self, cause: str, repeated: int | None) -> None:
+        batches = UNKNOWN if repeated is None else Discrepancy(repeated, 0)
+        logger.warning("On %s, %s: %s.", self._job.task, cause, batches.describe())
+        self.emit(events.INPUT, step=self._progress.step, cause=cause, **_figures(batches))
 
     def recovered(
-        self, fault: ConnectionLost, outcome: Outcome, is_new_session: bool, repeats_step: bool
+        self,
+        fault: ConnectionLost,
+        outcome: Outcome,
+        is_new_session: bool,
+        repeats_step: bool,
+        batches: Discrepancy | None,
     ) -> None:
+        """`batches` is `None` if positions are not kept."""
         seconds, where = time.monotonic() - fault.since, outcome.lost_servers or fault.where
         step, lost, done = self._progress.step, self._progress.take_steps_lost(), _DONE[outcome.action]
         if outcome.action == "restore":
@@ -100,11 +115,15 @@ class Reporter:
             )
             lost = lost if self._job.plan.is_chief else 0
             cost = cost if is_alone and self._progress.steps_made else "an unknown number of steps lost"
-        if is_new_session and any(
+        has_input = any(
             not graphs.attribute(op, "shared_name") for op in self._job.model.ops_matching(_INPUTS)
-        ):
+        )
+        if has_input and (batches != Discrepancy() if batches else is_new_session):
             cost = cost if lost or "unknown" in cost else "no step undone"
-            cost += ", but the input pipeline starts again"
+        if batches is None:
+            cost += ", but the input pipeline starts again" if has_input and is_new_session else ""
+        elif has_input or (outcome.has_loaded and batches != Discrepancy()):
+            cost += f", {batches.describe()}"
         logger.warning(
             "%s recovered in %.1f s from a fault%s (%s): %s%s, %s.%s",
             self._job.task,
@@ -128,6 +147,7 @@ class Reporter:
             where=where,
             seconds=seconds,
             steps_lost=lost,
+            **_figures(batches or UNKNOWN),
         )
 
     def progress(self, snapshot_age_secs: float | None) -> None:
@@ -154,6 +174,10 @@ class Reporter:
             self._event_file = EventFile(plan.directory.local_path if is_url(logdir) else logdir)
         if self._event_file is not None:
             self._event_file.add(summary=tf.Summary.FromString(summary), step=step)
+
+
+def _figures(batches: Discrepancy) -> dict[str, Any]:
+    return {"batches_repeated": batches.repeated, "batches_skipped": batches.skipped}
 
 
 def _at(step: int | None) -> str:

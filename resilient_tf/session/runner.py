@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
+import functools
 import sys
 import time
-from typing import Any, Callable
+from typing import Any, Callable, List, Optional, Tuple
 
 import numpy as np
 
@@ -17,12 +19,18 @@ from ..runtime.compat import tf
 from ..runtime.connection import Connection, Owner
 from ..runtime.step_lock import StepLock
 from .buffers import Buffers
-from .caller import BACKGROUND, Caller, Kind
+from .caller import BACKGROUND, Caller, HooksMissedRecovery, Kind
+from .departure import Departure
 from .dispatcher import Dispatcher
 from .effects import Analyser, Effects, is_iterator_handle
+from .input_tracker import InputTracker, Taking
 from .job import Job
 from .progress import Progress
 from .redo_log import MOST_BYTES, RedoLog
+
+# The script's values, those of the tensors that rode along, and those of the watched fetches.
+_Result = Tuple[Any, Optional[List[Any]], List[Any]]
+_NO_RIDERS: Any = contextlib.nullcontext([])
 
 
 @dataclasses.dataclass(eq=False)
@@ -47,6 +55,7 @@ class Runner:
         progress: Progress,
         step_lock: StepLock,
         redo_log: RedoLog,
+        inputs: tuple[InputTracker, Departure] | None,
         before_other_write: Callable[[], None],
     ) -> None:
         """`before_other_write` is called before a run that changes the state and is not a step."""
@@ -58,6 +67,7 @@ class Runner:
         self._repeating: set[object] = set()
         self._job, self._state, self._dispatcher, self._progress = job, state, dispatcher, progress
         self._step_lock, self._redo_log, self._before_other_write = step_lock, redo_log, before_other_write
+        self._tracker, self._departure = inputs or (None, None)
         self._parse = Analyser(job).parse
         self._set_up: dict[Any, tuple[Any, Any, Connection]] = {}
         """For each iterator, table or token queue, the op that last filled it, its feeds, and where."""
@@ -78,19 +88,19 @@ class Runner:
         is_set_up = caller.kind is not Kind.SCRIPT or self._is_warm_start(effects, is_step)
         guard = caller.guard if is_set_up and effects.writers else None
 
-        def go(connection: Connection) -> Any:
+        def go(connection: Connection, riders: list[Any]) -> _Result:
             feeds = self._renew(feed_dict) if self._renewed and feed_dict else feed_dict
             forbidden = guard and guard.forbidden(connection, effects.writers)
             if guard and forbidden:
-                return guard.run(connection, fetches, forbidden, feeds, options, metadata)
+                return guard.run(connection, fetches, forbidden, feeds, options, metadata), None, []
             if not effects.watched:
-                return connection.run(nest, feeds, options, metadata)
-            values, watched = connection.run((nest, effects.watched), feeds, options, metadata)
-            seen[:] = watched
-            return values
+                return (*connection.run_with(riders, nest, feeds, options, metadata), [])
+            (values, watched), ridden = connection.run_with(
+                riders, (nest, effects.watched), feeds, options, metadata
+            )
+            return values, ridden, watched
 
-        seen: list[Any] = []
-        values = self._track(caller, effects, is_step, feed_dict, go, seen)
+        values = self._track(caller, effects, is_step, feed_dict, go)
         if (
             is_set_up
             and effects.written
@@ -105,10 +115,14 @@ class Runner:
         """For a run that `work` makes on the real session, in a way of its own."""
         effects, owner = self._parse(nest)[1], Owner.QUEUE_RUNNER if caller is BACKGROUND else Owner.SCRIPT
 
-        def go(connection: Connection) -> Any:
-            return connection.call(lambda: work(connection.session), owner)
+        def go(connection: Connection, _: list[Any]) -> _Result:
+            return connection.call(lambda: work(connection.session), owner), None, []
 
-        return self._track(caller, effects, effects.steps, None, go, [])
+        return self._track(caller, effects, effects.steps, None, go)
+
+    def redo_last_writes(self, caller: Caller, has_loaded: bool) -> None:
+        if self._departure is not None and not self._job.in_process:
+            self._departure.redo_writes(caller, has_loaded)
 
     def is_fed_by_runner(self, op: Any) -> bool:
         """Whether the op is of the kind that a queue runner runs, and so waits by design."""
@@ -132,22 +146,64 @@ class Runner:
         effects: Effects,
         is_step: bool,
         feed_dict: Any,
-        go: Callable[[Connection], Any],
-        seen: list[Any],
+        go: Callable[[Connection, list[Any]], _Result],
     ) -> Any:
-        progress, is_script = self._progress, caller.kind is Kind.SCRIPT
-        is_live = caller.connection is None
-        tried: list[Connection] = []
+        progress, tracker, departure = self._progress, self._tracker, self._departure
+        is_script, is_live = caller.kind is Kind.SCRIPT, caller.connection is None
         if is_step and is_script and not self._state.now.load.warm_start_done:
             self._dispatcher.record(caller, warm_start_done=True)
         if effects.excludes_captures and not is_step and is_live:
             self._before_other_write()
+        taking, is_last_write = None, not is_step and is_script and self._is_last_write(effects, feed_dict)
+        if tracker and departure and caller is not BACKGROUND:
+            others = {departure.writes_key: 1} if is_last_write else {}
+            taking = tracker.taking(effects, feed_dict, is_step and is_script, self._handles, others)
+        tried: list[Connection] = []
 
         def attempt(connection: Connection) -> Any:
-            state, step_before = self._state.now, progress.step
-            if state.refusal is not None and is_step and is_live:
-                raise tf.errors.OutOfRangeError(None, None, state.refusal)
-            uses_buffers, has_run = effects.takes or effects.puts, False
+            if caller.hooked_on not in (None, connection):
+                raise HooksMissedRecovery
+            if is_step and is_live and self._state.now.refusal is not None:
+                raise tf.errors.OutOfRangeError(None, None, self._state.now.refusal)
+            while True:
+                try:
+                    return self._run_once(caller, connection, effects, is_step, feed_dict, go, taking)
+                except BaseException as error:
+                    is_end = isinstance(error, tf.errors.OutOfRangeError)
+                    if is_end and self._has_more(connection, effects, is_step and is_script, taking, tried):
+                        continue
+                    if is_step and is_script and not is_end:
+                        self._repeating.add(attempt)
+                    raise
+                finally:
+                    tried.append(connection)
+
+        try:
+            values = self._dispatcher.call(attempt, caller)
+        finally:
+            self._repeating.discard(attempt)
+        for op in effects.starts if tracker else ():
+            is_recovery = not is_live and self._state.now.start is not None
+            tracker.note_start(op, feed_dict, is_script, is_recovery)
+        if departure and is_last_write:
+            departure.note_write(functools.partial(self._write_again, effects))
+        elif departure and is_step:
+            departure.note_step()
+        return values
+
+    def _run_once(
+        self,
+        caller: Caller,
+        connection: Connection,
+        effects: Effects,
+        is_step: bool,
+        feed_dict: Any,
+        go: Callable[[Connection, list[Any]], _Result],
+        taking: Taking | None,
+    ) -> Any:
+        state, step_before, uses_buffers = self._state.now, self._progress.step, effects.takes or effects.puts
+        is_script, has_run = caller.kind is Kind.SCRIPT, False
+        with taking.on(connection) if taking else _NO_RIDERS as riders:
             starved = (
                 self.buffers.begin(connection, effects, state.recoveries, is_script) if uses_buffers else []
             )
@@ -157,36 +213,59 @@ class Runner:
             try:
                 if caller is not BACKGROUND:
                     self.flights.add(flight)
-                values = go(connection)
+                values, ridden, seen = go(connection, riders)
                 has_run = True
                 self._count(flight, is_step, step_before, seen)
-            except tf.errors.OutOfRangeError as error:
-                if (
-                    not self._job.in_process
-                    and connection in tried
-                    and any("GetNext" in op.type for op in effects.may_block)
-                ):
-                    # TensorFlow 2 ends an iterator for good if a run fails while it waits for that iterator.
-                    raise ConnectionLost("The fault has ended the input", needs_new_session=True) from error
-                raise
+                if taking:
+                    taking.note_values(connection, ridden)
             finally:
-                tried.append(connection)
-                if is_step and is_script and not has_run:
-                    self._repeating.add(attempt)
                 self.flights.discard(flight)
                 if effects.excludes_captures:
                     self._step_lock.leave()
                 if uses_buffers:
                     self.buffers.end(effects, feed_dict, has_run, caller is not BACKGROUND)
-            for op in effects.set_up:
-                filled = op.inputs[1 if "Iterator" in op.type else 0] if op.inputs else op.outputs[0]
-                self._set_up[graphs.source_of(filled)] = op, feed_dict and dict(feed_dict), connection
-            return values
+        for op in effects.set_up:
+            filled = op.inputs[1 if "Iterator" in op.type else 0] if op.inputs else op.outputs[0]
+            self._set_up[graphs.source_of(filled)] = op, feed_dict and dict(feed_dict), connection
+        return values
 
-        try:
-            return self._dispatcher.call(attempt, caller)
-        finally:
-            self._repeating.discard(attempt)
+    def _has_more(
+        self,
+        connection: Connection,
+        effects: Effects,
+        is_step: bool,
+        taking: Taking | None,
+        tried: list[Connection],
+    ) -> bool:
+        """After `OutOfRangeError`: whether to make the run again at once."""
+        if taking and taking.is_kept:
+            if taking.has_more(connection):
+                return True
+        elif (
+            not self._job.in_process
+            and connection in tried
+            and any("GetNext" in op.type for op in effects.may_block)
+        ):
+            # TensorFlow 2 ends an iterator for good if a run fails while it waits for that iterator.
+            raise ConnectionLost("The fault has ended the input", needs_new_session=True)
+        if taking and self._departure and is_step:
+            self._departure.ran_out(connection, taking.may_start_again)
+        return False
+
+    def _is_last_write(self, effects: Effects, feed_dict: Any) -> bool:
+        """A write after a step may be the task's last, so a rollback must not undo it."""
+        return bool(
+            effects.written
+            and self._progress.steps_made
+            and not (feed_dict or effects.may_block or self._job.in_process)
+            and effects.written.isdisjoint(self._job.model.weights)
+        )
+
+    def _write_again(self, effects: Effects, caller: Caller) -> None:
+        assert self._tracker and self._departure and caller.connection
+        counter = self._tracker.counter(((self._departure.writes_key, 1),), ())
+        self.run(caller, [effects.targets, effects.tensors])
+        caller.connection.run_added(counter)
 
     def _count(self, flight: Flight, is_step: bool, step_before: int | None, seen: list[Any]) -> None:
         progress, effects, kind = self._progress, flight.effects, flight.caller.kind

@@ -6,6 +6,8 @@ Its identity stays the same while the one under it is replaced.
 from __future__ import annotations
 
 import contextlib
+import contextvars
+import itertools
 import sys
 import time
 from typing import Any, Callable, Iterator
@@ -19,6 +21,7 @@ from ..cluster.marker_store import MarkerStore
 from ..cluster.peers import Peers
 from ..cluster.tokens import Tokens
 from ..errors import RecoveryFailedError
+from ..inputs.tables import PositionTables
 from ..log import Warnings, logger, one_line
 from ..recovery import roles
 from ..recovery.chief import Chief
@@ -34,19 +37,23 @@ from ..runtime.step_lock import StepLock
 from ..snapshots.spool import Spool
 from ..snapshots.spool_store import SpoolStore, clear_debris
 from .blocked_runs import BlockedRuns
-from .caller import BACKGROUND, SCRIPT, Callbacks, Caller, Kind
+from .caller import BACKGROUND, SCRIPT, Callbacks, Caller, HooksMissedRecovery, Kind
 from .checkpointer import Checkpointer
 from .classify import Meaning, classify
 from .connector import Connector
+from .departure import Departure
 from .dispatcher import TICK_SECS, Dispatcher
 from .health_monitor import HealthMonitor
+from .input_tracker import InputTracker
 from .job import Job
 from .last_save import LastSave
 from .loader import Loader
 from .local_setup import LocalSetUp, NotReadyInTime
 from .peer_waits import PeerWaits
 from .plan import Plan
+from .position_keeper import PositionKeeper
 from .progress import Progress
+from .queue_ops import QueueOps
 from .redo_log import RedoLog
 from .reporter import Reporter
 from .restores import Restores
@@ -58,6 +65,7 @@ from .snapshotter import Snapshotter
 # The terms of the chiefs that this process has been, and has worked with. A script may open many sessions.
 _own_terms: set[int] = set()
 _joined_terms: set[int] = set()
+_TICKS_PER_POLL = 3
 _FAULTS = RecoveryFailedError, tf.errors.AbortedError, tf.errors.UnavailableError
 
 
@@ -73,6 +81,9 @@ class ResilientSession(compat.ForwardingSession):
         super().__init__(plan.master, plan.graph, job.config)
         self._close_is_deferred = False
         self._starting: Caller | None = None
+        self._hooked_on: contextvars.ContextVar[Connection | None] = contextvars.ContextVar(
+            "hooks", default=None
+        )
         self._token_closes = {op for queue in job.coupling.queues for op in queue.closes}
         controller = self._assemble(job)
         if job.owns_run and plan.directory is not None:
@@ -86,7 +97,8 @@ class ResilientSession(compat.ForwardingSession):
             self._events.end(error)
             self._shutdown.close(error)
             raise
-        self._reporter.started(outcome, time.monotonic() - began)
+        cost = self._tracker.cost(is_new_session=True, repeats_step=False) if self._tracker else None
+        self._reporter.started(outcome, time.monotonic() - began, cost)
         if job.owns_run:
             spawn("snapshots", self._take_snapshots)
 
@@ -96,7 +108,10 @@ class ResilientSession(compat.ForwardingSession):
         if isinstance(fetches, tf.Operation) and fetches.type.startswith("QueueClose"):
             # A stopping queue runner would close the queue that the other workers take their tokens from.
             return None if fetches in self._token_closes else self._callable(fetches)()
-        return self._runner.run(self._caller(), fetches, feed_dict, options, run_metadata)
+        caller = self._caller()
+        if type(fetches) is dict and compat.HOOKED_RUN_KEY in fetches and caller.connection is None:
+            caller = Caller(caller.kind, guard=caller.guard, hooked_on=self._hooked_on.get())
+        return self._runner.run(caller, fetches, feed_dict, options, run_metadata)
 
     def make_callable(self, fetches: Any, feed_list: Any = None, accept_options: bool = False) -> Any:
         if feed_list is not None and not isinstance(feed_list, (list, tuple)):
@@ -153,6 +168,21 @@ class ResilientSession(compat.ForwardingSession):
 
         self._dispatcher.call(start_over)
 
+    def run_with_hooks(self, run: Callable[[], Any]) -> Any:
+        """`run` calls the hooks and then this session. It starts again if a new session comes in between."""
+        token = self._hooked_on.set(self._state.now.connection)
+        try:
+            return run()
+        except HooksMissedRecovery:
+            pass
+        finally:
+            self._hooked_on.reset(token)
+        # Only once, so that a run that always fails still comes to its deadline.
+        return run()
+
+    def input_position(self) -> int | None:
+        return self._tracker.position() if self._tracker else None
+
     def save(self, saver: Any, handed: Any, *arguments: Any) -> Any:
         """`handed` is what the Saver was given: this session, or a wrapper of it."""
         is_scheduled = isinstance(handed, ScheduledSaves) and not self._close_is_deferred
@@ -191,6 +221,8 @@ class ResilientSession(compat.ForwardingSession):
         if hook_asked_to_stop:
             self._shutdown.note_unnoticed_rollback()
         try:
+            if ending_for(error or self._job.plan.recorded_error()) is FINISHED:
+                self._shutdown.wait_for_workers()
             with self._shutdown.watching_for_rollback():
                 if ending_for(error) is FINISHED:
                     # The hooks' `end` methods expect every save to be committed.
@@ -214,14 +246,7 @@ class ResilientSession(compat.ForwardingSession):
         return (self._starting or SCRIPT) if state.start else Caller(Kind.LOAD, state.connection)
 
     def _callable(self, op: Any) -> Callable[[], None]:
-        """Runs one op by TensorFlow's fast path, as queue runners do for every example."""
-        made: list[Any] = [None]
-
-        def run_on(real: Any) -> None:
-            if made[0] is None or made[0][0] is not real:
-                made[0] = real, real.make_callable(op)
-            made[0][1]()
-
+        run_on = self._queue_ops.callable_for(op)
         return lambda: self._runner.forward(self._callbacks.caller() or BACKGROUND, op, run_on)
 
     def _close_after(self, error: BaseException | None) -> None:
@@ -246,6 +271,12 @@ class ResilientSession(compat.ForwardingSession):
             if not job.in_process:
                 roles.confirm(markers, connection, state.now.marker)
 
+        self._reporter = reporter = Reporter(job, state, markers, progress)
+        tables = PositionTables(job.copy, job.placement.hosts[0]) if job.copy else None
+        self._tracker = tracker = InputTracker(job, tables, reporter.lost_position) if tables else None
+        self._keeper = keeper = PositionKeeper(tables if job.owns_run else None)
+        self._queue_ops = QueueOps(tracker.runners if tracker else None, plan.is_stopping)
+
         saver = plan.schedule.saver if plan.schedule else plan.saver
         self._contents = contents = Contents(job.model, saver, job.in_process, job.is_hosted)
         hosts = " ".join(map(job.topology.describe, job.placement.hosts))
@@ -256,7 +287,7 @@ class ResilientSession(compat.ForwardingSession):
         )
         self._store = store = SpoolStore(spool, job.model, contents)
         self._snapshotter = snapshotter = Snapshotter(
-            job, state, store, contents, progress, step_lock, redo_log, confirm, clock
+            job, state, store, contents, progress, step_lock, redo_log, keeper, confirm, clock
         )
         loader = Loader(
             job,
@@ -268,23 +299,49 @@ class ResilientSession(compat.ForwardingSession):
             tokens,
             progress,
             redo_log,
+            keeper,
             callbacks,
             confirm,
             clock,
         )
-        self._reporter = reporter = Reporter(job, state, markers, progress)
 
         self._dispatcher = dispatcher = Dispatcher(
             job, state, events, progress, confirm, self._retried_in_place
         )
         managers = Managers(plan.directory, options)
         self._checkpointer = checkpointer = Checkpointer(
-            job, state, events, dispatcher, managers, store, snapshotter, contents, progress, reporter, clock
+            job,
+            state,
+            events,
+            dispatcher,
+            managers,
+            store,
+            snapshotter,
+            contents,
+            progress,
+            keeper,
+            reporter,
+            clock,
         )
+        departure = inputs = None
+        if tables and tracker:
+            departure = Departure(
+                job, state, dispatcher, tables, tracker, snapshotter, progress, peers, confirm
+            )
+            inputs = tracker, departure
         self._runner = runner = Runner(
-            job, state, dispatcher, progress, step_lock, redo_log, checkpointer.wait_for_deferred_capture
+            job,
+            state,
+            dispatcher,
+            progress,
+            step_lock,
+            redo_log,
+            inputs,
+            checkpointer.wait_for_deferred_capture,
         )
-        last_save = LastSave(job, state, self, checkpointer, snapshotter, loader, contents, progress)
+        last_save = LastSave(
+            job, state, self, dispatcher, checkpointer, snapshotter, loader, contents, progress
+        )
         self._shutdown = Shutdown(
             job,
             state,
@@ -297,6 +354,8 @@ class ResilientSession(compat.ForwardingSession):
             progress,
             reporter,
             peers,
+            keeper,
+            departure,
             self._on_closed,
         )
         self._saves = Saves(job, state, checkpointer, managers, contents, progress, self._shutdown)
@@ -305,7 +364,17 @@ class ResilientSession(compat.ForwardingSession):
         )
 
         self._local_set_up = LocalSetUp(
-            job, state, self, dispatcher, markers, loader, runner, progress, redo_log, callbacks
+            job,
+            state,
+            self,
+            dispatcher,
+            markers,
+            loader,
+            runner,
+            progress,
+            redo_log,
+            callbacks,
+            self._rejoin_inputs,
         )
         connector = Connector(
             job,
@@ -360,12 +429,16 @@ class ResilientSession(compat.ForwardingSession):
         snapshotter, warnings, failures = self._snapshotter, Warnings(), 0
         # Scripts save as soon as their session is open, and that capture is a snapshot too.
         snapshotter.postpone()
-        while not self._shutdown.begun.wait(TICK_SECS) and self._events.failure is None:
+        for tick in itertools.count():
+            if self._shutdown.begun.wait(TICK_SECS) or self._events.failure is not None:
+                return
             seen = self._state.now
             if seen.phase is not Phase.RUNNING:
                 continue
             self._reporter.progress(snapshotter.age_secs())
             try:
+                if (seen.workers or len(self._job.topology.workers) > 1) and tick % _TICKS_PER_POLL == 0:
+                    snapshotter.answer_requests(seen.connection)
                 if snapshotter.is_due():
                     snapshotter.take(seen.connection)
                     failures = 0
@@ -378,8 +451,18 @@ class ResilientSession(compat.ForwardingSession):
                 if failures > 1:
                     self._events.post_fault(seen, ConnectionLost(one_line(error), needs_new_session=True))
 
+    def _rejoin_inputs(self, connection: Connection, outcome: Outcome) -> None:
+        if self._tracker is not None:
+            is_offered = self._snapshotter.enabled and not (
+                self._job.coupling.coupled or self._shutdown.begun.is_set()
+            )
+            self._keeper.offer_snapshots(connection, is_offered)
+            self._tracker.rejoin(connection, outcome)
+
     def _recovered(self, fault: ConnectionLost, outcome: Outcome, is_new: bool) -> None:
-        self._reporter.recovered(fault, outcome, is_new, repeats_step=self._runner.is_repeating_step)
+        repeats_step = self._runner.is_repeating_step
+        cost = self._tracker.cost(is_new, repeats_step) if self._tracker else None
+        self._reporter.recovered(fault, outcome, is_new, repeats_step, cost)
 
     def _retried_in_place(self, fault: ConnectionLost) -> None:
         self._recovered(fault, Outcome("retry"), is_new=False)

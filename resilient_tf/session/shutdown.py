@@ -27,10 +27,12 @@ from ..runtime.connection import Connection
 from ..runtime.process import Task, process
 from .checkpointer import Checkpointer
 from .connector import CLOSE_SECS
+from .departure import Departure
 from .dispatcher import Dispatcher
 from .job import Job
 from .last_save import LastSave
 from .loader import Loader
+from .position_keeper import PositionKeeper
 from .progress import Progress
 from .reporter import Reporter
 
@@ -66,13 +68,15 @@ class Shutdown:
         progress: Progress,
         reporter: Reporter,
         peers: Peers,
+        keeper: PositionKeeper,
+        departure: Departure | None,
         on_closed: Callable[[Ending], None],
     ) -> None:
         self.begun = threading.Event()
         self._job, self._state, self._event_queue, self._dispatcher = job, state, event_queue, dispatcher
         self._checkpointer, self._managers, self._last_save = checkpointer, managers, last_save
         self._loader, self._progress, self._reporter, self._peers = loader, progress, reporter, peers
-        self._on_closed = on_closed
+        self._keeper, self._departure, self._on_closed = keeper, departure, on_closed
         self._ending: Ending | None = None
         self._has_finished = self._closed = False
         self._unnoticed_undone = 0
@@ -141,19 +145,31 @@ class Shutdown:
                 self._record_end(FAILED, error)
                 raise
 
+    def wait_for_workers(self) -> bool:
+        """Before the last save of a session that finishes. Returns whether that may lack their work."""
+        if self._departure is None or self._event_queue.failure is not None:
+            return False
+        self._departure.begin_closing()
+        return self._departure.wait_for_workers(self._last_save.unless_saved)
+
     def flush(self, limit_secs: float = float("inf")) -> None:
         reminder = Reminder()
         while not self._managers.wait(min(0.5, limit_secs)) and reminder.waited < limit_secs:
             reminder.remind("the last checkpoint to be committed")
 
     def _end(self, ending: Ending, error: BaseException | None) -> None:
-        self.begun.set()
         try:
+            # Until `begun`, snapshots go on.
+            if ending is FINISHED and self.wait_for_workers():
+                self.flush()
+                self._last_save.unless_saved()
+            self.begun.set()
             self._save(ending)
         except BaseException as raised:
             ending, error = ending_for(raised), raised
             raise
         finally:
+            self.begun.set()
             self._ending = ending
             self._tell_cluster(ending)
             if self._job.owns_run:
@@ -177,6 +193,14 @@ class Shutdown:
                 raise failure
             self._checkpointer.retry_failed_saves(self._read_step)
             self._refuse_if_undone()
+            self._leave_input()
+
+    def _leave_input(self) -> None:
+        directory, self._keeper.is_finished = self._job.plan.directory, True
+        if self._departure is not None:
+            self._departure.leave()
+        if self._job.owns_run and directory is not None and directory.is_claimed:
+            directory.discard_positions()
 
     def _read_step(self) -> int | None:
         return self._dispatcher.call(self._loader.read_step)
@@ -212,6 +236,8 @@ class Shutdown:
         def tell(connection: Connection) -> None:
             if self._state.now.marker is not None:
                 self._reporter.exchange(connection)
+            if job.owns_run:
+                self._keeper.offer_snapshots(connection, False)
             self._event_queue.request(
                 lambda role: role.leave(self._state.now.connection, ending.action)
             ).result()

@@ -18,6 +18,7 @@ from ..snapshots.manifest import Snapshot
 from ..snapshots.schedule import LEAST_INTERVAL_SECS, Moment, Pace
 from ..snapshots.store import Origin, SnapshotStore
 from .job import Job
+from .position_keeper import PositionKeeper
 from .progress import Progress
 from .redo_log import RedoLog
 
@@ -39,13 +40,14 @@ class Snapshotter:
         progress: Progress,
         step_lock: StepLock,
         redo_log: RedoLog,
+        keeper: PositionKeeper,
         confirm: Callable[[Connection], None],
         clock: Clock,
     ) -> None:
         self.enabled = job.options.snapshot_budget > 0 and not job.in_process and job.owns_run
         self._job, self._state, self._store, self._contents = job, state, store, contents
         self._progress, self._step_lock, self._redo_log = progress, step_lock, redo_log
-        self._confirm, self._clock = confirm, clock
+        self._keeper, self._confirm, self._clock = keeper, confirm, clock
         # A synchronous chief's update is always in flight, and may be waiting for the very thread that saves.
         self._patience_secs = 0.1 if job.coupling.aggregating else STEP_PATIENCE_SECS
         self._warnings = Warnings()
@@ -93,6 +95,11 @@ class Snapshotter:
             self.postpone(_RETRY_SECS / self._job.options.snapshot_budget)
             self._warnings.once("slow", f"The link is slow ({error}), so snapshots give way to training.")
 
+    def answer_requests(self, connection: Connection) -> None:
+        """Those of workers that are about to leave."""
+        if not self._captures:
+            self._keeper.answer_requests(connection, lambda: self.take(connection))
+
     def capture(self, connection: Connection, saver: Any, fallback: str) -> Snapshot:
         """Captures for a checkpoint: in the store, or else under `fallback`. Release it afterwards."""
         token = object()
@@ -116,13 +123,19 @@ class Snapshotter:
         seen, began = (self._progress.writes, self._state.now.workers), [self._now()]
 
         def hold(fetch: Callable[[], None]) -> Origin:
+            records = self._keeper.read_records(connection)
+            positions: list[bytes | None] = [None]
+
+            def fetch_all() -> None:
+                positions[0] = self._keeper.capture(connection, records, fetch, streams)
+
             with contextlib.ExitStack() as pause:
                 if not streams:
                     pause.enter_context(self._step_lock.paused(patience_secs, connection.abandoned.is_set))
                 began[0] = self._now()
-                origin = self._fetch(fetch, may_overlap_steps=streams, is_optional=fallback is None)
+                origin = self._fetch(fetch_all, may_overlap_steps=streams, is_optional=fallback is None)
             self._confirm(connection)
-            return origin
+            return origin._replace(positions=positions[0])
 
         snapshot = self._store.capture(connection, saver, hold, keep, fallback)
         if keep:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
+import pathlib
 
 FORMAT_VERSION = 2
-_FILE = "snapshot.json"
+_FILE, _POSITIONS = "snapshot.json", "positions"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +35,14 @@ class Snapshot:
     @property
     def remainder(self) -> str:
         return os.path.join(self.directory, "remainder")
+
+    def read_positions(self) -> bytes | None:
+        path = pathlib.Path(self.directory, _POSITIONS)
+        return path.read_bytes() if path.exists() else None
+
+    def write_positions(self, positions: bytes | None) -> None:
+        if positions is not None:
+            pathlib.Path(self.directory, _POSITIONS).write_bytes(positions)
 
     def seal(self) -> None:
         """Written last: a directory without it is debris."""

@@ -169,6 +169,7 @@ class SpoolStore(SnapshotStore):
             load=origin.load,
             parent=parent,
         )
+        snapshot.write_positions(origin.positions)
         if keep:
             snapshot.seal()
             self._has_kept = self._has_kept or os.path.dirname(folder) == self.location

@@ -16,6 +16,7 @@ class Origin(NamedTuple):
     serial: int
     load: int
     warm_start_done: bool
+    positions: bytes | None = None
 
 
 Hold = Callable[[Callable[[], None]], Origin]

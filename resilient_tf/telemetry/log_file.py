@@ -23,7 +23,7 @@ _LAST_TIME = 2.0**37  # Any later, and a date could not be printed.
 
 _DEFAULTS = {field.name: field.default for field in dataclasses.fields(Event)}
 _TEXTS = ("kind", "task", "run_id", "action", "cause", "where")
-_COUNTS = ("step", "steps_lost")
+_COUNTS = ("step", "steps_lost", "batches_repeated", "batches_skipped")
 
 
 class LogWriter:

@@ -28,7 +28,7 @@ LAYERS = [
         "storage",
     },
     {"runtime"},
-    {"checkpoint", "cluster", "telemetry"},
+    {"checkpoint", "cluster", "inputs", "telemetry"},
     {"recovery", "snapshots"},
     {"session"},
     {"debug"},

@@ -12,6 +12,7 @@ from ...log import logger
 from ...storage.base import PARTIAL_PREFIX
 from ...storage.patient import PatientStore
 from ...storage.redaction import redact
+from . import position_files
 from .catalog import Catalog
 from .journal import Journal
 from .names import (
@@ -52,6 +53,7 @@ class Commit:
     meta_graph: bytes | None = None
     meta_suffix: str = "meta"
     write_state: bool = True
+    positions: bytes | None = None
 
     def __post_init__(self) -> None:
         check_plain(self.name, "The checkpoint's name")
@@ -141,6 +143,7 @@ class Publisher:
             names.update(catalog.numbered)
         names -= catalog.listed_elsewhere()
         files = [entry.name for name in names for entry in reversed(catalog.files(name))]
+        files += [each for each in map(position_files.filename, names) if each in catalog.entries]
         # These go last, so that after a crash they still tell whose run this was.
         last = (self._state_file, JOURNAL.filename(self._state_file))
         files += [name for name in last if name in catalog.entries]
@@ -261,6 +264,8 @@ class Publisher:
         for suffix in sorted(source.sizes, key=lambda suffix: suffix == INDEX):
             self._check_owner()
             source.put(suffix, name + suffix)
+        if commit.positions is not None and commit.is_whole:
+            position_files.write(self._store, name, commit.positions)
 
     def _catalog(self) -> Catalog:
         catalog = Catalog(self._store, self._state_file)
@@ -291,7 +296,9 @@ class Publisher:
     def _remove_files(self, catalog: Catalog, name: str, meta_graph: str | None) -> None:
         """The index goes first, so that no reader takes the rest for a checkpoint. V1 files are not ours."""
         files = [entry.name for entry in reversed(catalog.files(name)) if bundle_of(entry.name)]
-        files += [meta_graph] if meta_graph in catalog.entries and meta_graph else []
+        files += [
+            each for each in (meta_graph, position_files.filename(name)) if each and each in catalog.entries
+        ]
         if files:
             self._check_owner()
         for filename in files:

@@ -1,0 +1,35 @@
+"""Ends Estimator's evaluator with the run, which stock does only when `max_steps` is reached."""
+
+from __future__ import annotations
+
+import functools
+import time
+from typing import Any
+
+from ..checkpoint import lookup
+from ..log import logger
+from ..options import Options
+from ..runtime import compat
+
+# The mark of an earlier run stays until the new chief has opened its session.
+_NEW_CHIEF_SECS = 120.0
+
+
+def end_with_the_run(training: Any) -> None:
+    view = compat.EvaluatorView(training)
+    stock = view.evaluate_once
+    began, unfinished = time.monotonic(), set()
+
+    @functools.wraps(stock)
+    def evaluate_once(executor: Any, evaluator: Any, listener: Any, throttle_secs: float) -> Any:
+        directory = view.model_dir(executor)
+        has_finished = lookup.has_finished(directory, Options())
+        if not has_finished:
+            unfinished.add(directory)
+        if not has_finished or (directory not in unfinished and time.monotonic() < began + _NEW_CHIEF_SECS):
+            return stock(executor, evaluator, listener, throttle_secs)
+        logger.info("The run has finished, so this evaluation is the last.")
+        view.make_last(evaluator)
+        return stock(executor, evaluator, listener, 0)[0], True
+
+    view.replace(evaluate_once)

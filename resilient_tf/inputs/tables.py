@@ -1,0 +1,95 @@
+"""The two small tables on the first parameter server that hold the positions."""
+
+from __future__ import annotations
+
+import collections
+from typing import Any, Iterable, Mapping, Sequence
+
+from ..runtime import aliases
+from ..runtime.compat import tf
+from ..runtime.connection import Connection
+from ..runtime.graph_copy import GraphCopy
+from .position import Count, Position, Positions
+
+
+def _table(name: str, dtype: Any) -> Any:
+    return tf.raw_ops.MutableHashTableV2(
+        key_dtype=tf.int64, value_dtype=dtype, container=aliases.CONTAINER, shared_name=name
+    )
+
+
+def _find(table: Any, keys: Any, default: Any) -> Any:
+    return tf.raw_ops.LookupTableFindV2(table_handle=table, keys=keys, default_value=default)
+
+
+class _Ops:
+    def __init__(self, name: str, default: Any) -> None:
+        raw, table = tf.raw_ops, _table(name, default.dtype)
+        self.keys, self.values = tf.placeholder(tf.int64, [None]), tf.placeholder(default.dtype, [None])
+        self.find = _find(table, self.keys, default)
+        self.insert = raw.LookupTableInsertV2(table_handle=table, keys=self.keys, values=self.values)
+        self.replace = raw.LookupTableImportV2(table_handle=table, keys=self.keys, values=self.values)
+        self.export = list(raw.LookupTableExportV2(table_handle=table, Tkeys=tf.int64, Tvalues=default.dtype))
+
+    def feeds(self, entries: Mapping[int, Any]) -> dict[Any, Any]:
+        return {self.keys: list(entries), self.values: list(entries.values())}
+
+
+class PositionTables:
+    def __init__(self, copy: GraphCopy, host: str) -> None:
+        self._copy, self._device = copy, f"{host}/device:CPU:0"
+        with copy.adding(), tf.device(self._device):
+            self._counts = _Ops("counts", tf.constant(0, tf.int64))
+            self._records = _Ops("positions", tf.constant(""))
+
+    def read(self, connection: Connection, *keys: int) -> list[int]:
+        return list(connection.run_added(self._counts.find, {self._counts.keys: keys}).tolist())
+
+    def write(self, connection: Connection, counts: Mapping[int, int]) -> None:
+        connection.run_added(self._counts.insert, self._counts.feeds(counts))
+
+    def all_counts(self, connection: Connection) -> dict[int, int]:
+        keys, values = connection.run_added(self._counts.export)
+        return dict(zip(keys.tolist(), values.tolist()))
+
+    def all_records(self, connection: Connection) -> dict[int, bytes]:
+        keys, values = connection.run_added(self._records.export)
+        return dict(zip(keys.tolist(), values))
+
+    def positions(self, connection: Connection, keys: Sequence[int]) -> list[Position | None]:
+        return list(
+            map(Position.decode, connection.run_added(self._records.find, {self._records.keys: keys}))
+        )
+
+    def publish(self, connection: Connection, key: int, position: Position, taken: int) -> None:
+        feeds = {**self._records.feeds({key: position.encode()}), **self._counts.feeds({key: taken})}
+        connection.run_added([self._records.insert, self._counts.insert], feeds)
+
+    def replace(self, connection: Connection, positions: Positions) -> None:
+        feeds = {**self._counts.feeds(positions.counts), **self._records.feeds(positions.records)}
+        connection.run_added([self._counts.replace, self._records.replace], feeds)
+
+    def counter(self, amounts: Mapping[int, int], after: Iterable[Any]) -> Any:
+        """A tensor that adds to these counts once the user's ops `after` have run.
+
+        Its value is `Count.HOLD`, and then the new counts.
+        """
+        by_device = collections.defaultdict(list)
+        with self._copy.adding() as stand_ins:
+            for op in after:
+                by_device[op.device].append(stand_ins.op(op))
+            # One signal from each device, and not one from each op.
+            signals = []
+            for device, ops in by_device.items():
+                with tf.device(device), tf.control_dependencies(ops):
+                    signals.append(tf.no_op())
+            with tf.device(self._device):
+                table, zero = _table("counts", tf.int64), tf.constant(0, tf.int64)
+                keys = tf.constant(list(amounts), tf.int64)
+                with_hold = tf.constant([Count.HOLD.key(), *amounts], tf.int64)
+                added = tf.constant(list(amounts.values()), tf.int64)
+                with tf.control_dependencies(signals):
+                    counts = _find(table, keys, zero) + added
+                insert = tf.raw_ops.LookupTableInsertV2(table_handle=table, keys=keys, values=counts)
+                with tf.control_dependencies([insert]):
+                    return _find(table, with_hold, zero)

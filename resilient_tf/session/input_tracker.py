@@ -1,0 +1,267 @@
+"""Keeps this task's input in step with the weights."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import time
+from typing import Any, Callable, Iterator, Mapping
+
+import numpy as np
+
+from ..inputs import iterators
+from ..inputs.cursor import Cursor, Setting
+from ..inputs.pipeline import Pipeline, Start
+from ..inputs.position import UNKNOWN, Count, Discrepancy, Stage
+from ..inputs.queues import QueuePipeline, QueueRunners
+from ..inputs.tables import PositionTables
+from ..inputs.takes import Takes, find_takes
+from ..log import logger
+from ..recovery.state import Outcome
+from ..runtime import graphs
+from ..runtime.connection import Connection
+from .effects import Effects
+from .job import Job
+from .position_keeper import HOLD_SECS
+
+_FEEDS = "feeds"
+_HOLD_POLL_SECS = 0.004
+_MOST_STATE_BYTES = 256 << 20
+_MOST_STATE_BYTES_OF_JOB = 1 << 30
+# The sessions of this process that have ended by the script's choice. Its next one starts its input over.
+_ended: set[int] = set()
+
+
+class Taking:
+    """One run that takes input or is counted, through all of its tries."""
+
+    def __init__(self, tracker: InputTracker, takes: Takes, is_step: bool, others: Mapping[int, int]) -> None:
+        self._tracker, self._takes, self._is_step, self._others = tracker, takes, is_step, others
+        self._begun: dict[Cursor, bool] = {}
+        self._amounts: dict[int, int] = {}
+        self._sampled: dict[Cursor, list[Any]] = {}
+        self._is_retry = False
+
+    @property
+    def is_kept(self) -> bool:
+        return any(self._begun.values())
+
+    @contextlib.contextmanager
+    def on(self, connection: Connection) -> Iterator[list[Any]]:
+        """Around one try. It gives the tensors that have to ride along."""
+        has_begun, failure = False, None
+        try:
+            riders = self._begin(connection)
+            has_begun = True
+            yield riders
+        except BaseException as error:
+            failure = error
+            raise
+        finally:
+            for cursor, counts in self._begun.items():
+                count = len(self._takes.by_source[cursor.pipeline.op]) * has_begun
+                cursor.end(connection, count, counts, failure)
+
+    def note_values(self, connection: Connection, ridden: list[Any] | None) -> None:
+        """Those of the riders, unless the run was of a kind that takes none along."""
+        if not self._amounts:
+            return
+        if ridden is None:
+            ridden = [connection.run_added(self._tracker.counter(tuple(self._amounts.items()), ()))]
+        values = iter(ridden[1:])
+        for cursor, tensors in self._sampled.items():
+            cursor.note_sample([value for _, value in zip(tensors, values)])
+        self._tracker.note_counts(self._amounts, ridden[0])
+
+    def _begin(self, connection: Connection) -> list[Any]:
+        tracker, is_retry, self._is_retry = self._tracker, self._is_retry, True
+        self._begun, self._amounts, self._sampled = {}, dict(self._others), {}
+        tracker.wait_for_capture(connection)
+        for source, ops in self._takes.by_source.items():
+            cursor = tracker.cursor_for(source, ops[0])
+            if cursor is not None:
+                self._begun[cursor] = counts = cursor.begin(connection, self._is_step, is_retry)
+                if counts:
+                    self._amounts[cursor.key] = len(ops)
+                if counts and cursor.wants_sample:
+                    self._sampled[cursor] = iterators.fetchable(ops[0].outputs)
+        if self._is_step:
+            tracker.note_step(connection, self._takes, self._begun)
+        if not self._amounts:
+            return []
+        counter = tracker.counter(tuple(self._amounts.items()), tuple(self._takes.ends))
+        return [counter, *(tensor for each in self._sampled.values() for tensor in each)]
+
+    def has_more(self, connection: Connection) -> bool:
+        """After `OutOfRangeError`: whether the run should simply be made again."""
+        return any([cursor.has_more(connection) for cursor, counts in self._begun.items() if counts])
+
+    @property
+    def may_start_again(self) -> bool:
+        """Whether the script itself has initialised the input, and so may again."""
+        return any(cursor.start.by_script for cursor in self._begun)
+
+
+class InputTracker:
+    def __init__(self, job: Job, tables: PositionTables, lost: Callable[[str, int | None], None]) -> None:
+        assert job.copy is not None
+        self._job, self._tables, self._session = job, tables, iterators.new_seed()
+        self.runners = QueueRunners(job.model, iterators.new_seed())
+        self.stage = Stage.UNSEEN
+        self.counter = functools.lru_cache(maxsize=None)(
+            lambda amounts, ends: tables.counter(dict(amounts), ends)
+        )
+        workers = len(job.topology.workers)
+        most_bytes = min(_MOST_STATE_BYTES, _MOST_STATE_BYTES_OF_JOB // max(workers, 1))
+        setting = Setting(
+            job.name, self._session, workers, tables, job.options.max_skip_secs, most_bytes, lost
+        )
+        pipelines: list[Pipeline] = [
+            *(
+                iterators.IteratorPipeline(op, job.model, job.copy)
+                for op in job.model.ops_of_type(*iterators.TYPES)
+            ),
+            *(QueuePipeline(op, job.model, job.copy, self.runners) for op in self.runners.enqueues),
+        ]
+        self._cursors = {each.op: Cursor(each, setting) for each in pipelines}
+        self._takes: dict[Any, Takes] = {}
+        self._feeds_key, self._fed_steps, self._counts_feeds = Count.TAKEN.key(job.name, _FEEDS), 0, False
+        self._is_fed = self._has_unkept = False
+        self._described: set[int] = set()
+        self._cost = Discrepancy()
+        self._hold = self._waited_for_hold = 0
+
+    def position(self) -> int:
+        self._counts_feeds = True
+        return self._fed_steps
+
+    def taking(
+        self,
+        effects: Effects,
+        feed_dict: Any,
+        is_step: bool,
+        handles: Mapping[bytes, Any],
+        others: dict[int, int],
+    ) -> Taking | None:
+        """`others` are counts that the run adds to, apart from its input's."""
+        if is_step and self._counts_feeds:
+            others[self._feeds_key] = 1
+        if not (effects.takes_input or others or (is_step and self.stage is Stage.UNSEEN)):
+            return None
+        graph = self._job.model.graph
+        fed = graphs.fed_values(graph, feed_dict) if feed_dict else {}
+        fed_handles = {
+            name: handles.get(np.asarray(fed[name], object).item()) for name in effects.handles if name in fed
+        }
+
+        def iterator_behind(tensor: Any) -> Any:
+            handle = fed_handles.get(tensor.name, tensor)
+            is_known = handle is not None and handle.op.type == "IteratorToStringHandle"
+            return handle.op.inputs[0].op if is_known else None
+
+        key = effects, tuple(fed), tuple(map(id, fed_handles.values()))
+        if key not in self._takes:
+            asked = [*effects.targets, *(each.op for each in effects.tensors if each.name not in fed)]
+            takes = find_takes(asked, fed, set(effects.writers), iterator_behind)
+            for queue in self._job.coupling.queues:
+                takes.by_source.pop(queue.op, None)
+            self._takes[key] = takes
+        self._is_fed |= is_step and bool(fed) and not self._takes[key].by_source
+        return Taking(self, self._takes[key], is_step, others)
+
+    def cursor_for(self, source: Any, take: Any) -> Cursor | None:
+        cursor = self._cursors.get(source)
+        if cursor is not None and isinstance(cursor.pipeline, QueuePipeline):
+            cursor.pipeline.dequeue = take
+        return cursor
+
+    def note_start(self, initialiser: Any, feed_dict: Any, by_script: bool, is_recovery: bool) -> None:
+        cursor = self._cursors.get(graphs.source_of(initialiser.inputs[1]))
+        if cursor is not None:
+            cursor.note_start(Start(initialiser, dict(feed_dict or {}), by_script), is_recovery)
+
+    def note_step(self, connection: Connection, takes: Takes, cursors: Mapping[Cursor, bool]) -> None:
+        if self.stage not in (Stage.TRAINING, Stage.UNBOUNDED, Stage.CLOSING):
+            self.set_stage(
+                connection, Stage.TRAINING if any(each.will_end for each in cursors) else Stage.UNBOUNDED
+            )
+        if id(takes) not in self._described:
+            self._described.add(id(takes))
+            self._say_what_is_not_kept(takes, cursors)
+
+    def note_counts(self, amounts: Mapping[int, int], values: Any) -> None:
+        self._hold = int(values[0])
+        if self._feeds_key in amounts:
+            self._fed_steps = int(values[1 + list(amounts).index(self._feeds_key)])
+
+    def wait_for_capture(self, connection: Connection) -> None:
+        """Between two steps, if the last one has found the chief capturing. A chief that dies costs one wait."""
+        hold = self._hold
+        if hold not in (0, self._waited_for_hold):
+            self._waited_for_hold, deadline = hold, time.monotonic() + HOLD_SECS
+            while time.monotonic() < deadline and self._tables.read(connection, Count.HOLD.key()) == [hold]:
+                connection.pause(
+                    _HOLD_POLL_SECS * self._job.profile.crowding
+                    + (time.monotonic() - deadline + HOLD_SECS) / 10
+                )
+
+    def set_stage(self, connection: Connection, stage: Stage) -> None:
+        self._tables.write(connection, {Count.STAGE.key(self._job.name): stage})
+        self.stage = stage
+
+    def note_end(self) -> None:
+        _ended.add(self._session)
+
+    def rejoin(self, connection: Connection, outcome: Outcome) -> None:
+        """In each new session, before anything takes input."""
+        cursors, tables = list(self._cursors.values()), self._tables
+        keys = [self._feeds_key, *(each.key for each in cursors)]
+        asked = [Count.UNKNOWN.key(), *keys, *map(Count.DOUBT.beside, keys)]
+        counts = dict(zip(asked, tables.read(connection, *asked)))
+        is_unknown = counts[Count.UNKNOWN.key()] and outcome.has_loaded
+        self._cost, self._fed_steps = Discrepancy(), counts[self._feeds_key]
+        for cursor, stored in zip(cursors, tables.positions(connection, keys[1:]) if cursors else ()):
+            stored = None if stored is None or stored.session in _ended else stored
+            doubt = counts[Count.DOUBT.beside(cursor.key)] if outcome.has_loaded else 0
+            cost = cursor.rejoin(connection, stored, None if is_unknown else counts[cursor.key], doubt)
+            self._cost = self._cost.worse(cost)
+            if stored is not None and not cursor.pipeline.rewinds:
+                self.runners.seed = stored.seed
+        if self._has_unkept or (
+            outcome.has_loaded and self._is_fed and (is_unknown or not self._counts_feeds)
+        ):
+            self._cost = UNKNOWN
+        elif outcome.has_loaded and self._counts_feeds:
+            # The step that met the fault runs again with its old feeds, in the place of another.
+            self._cost = self._cost.worse(Discrepancy(counts[Count.DOUBT.beside(self._feeds_key)] + 1, 1))
+        if self.stage is not Stage.UNSEEN:
+            self.set_stage(connection, self.stage)
+
+    def cost(self, is_new_session: bool, repeats_step: bool) -> Discrepancy:
+        """Of the recovery that has just ended."""
+        cost = self._cost if is_new_session else Discrepancy(0, int(repeats_step and self._has_unkept))
+        for cursor in () if is_new_session else self._cursors.values():
+            cost = cost.worse(cursor.cost_of_reset()) if cursor.is_training else cost
+        return cost.worse(Discrepancy(int(repeats_step and self._is_fed), 0))
+
+    def _say_what_is_not_kept(self, takes: Takes, cursors: Mapping[Cursor, bool]) -> None:
+        reasons = [
+            *takes.uncounted,
+            *(
+                f"{each.name} was made after the session"
+                for each in takes.by_source
+                if each not in self._cursors
+            ),
+            *(f"for {each.pipeline.name}, {each.why_not_kept}" for each in cursors if each.why_not_kept),
+        ]
+        if reasons and not self._has_unkept:
+            logger.info(
+                "The position of %s's input is not kept through a fault: %s.", self._job.task, reasons[0]
+            )
+        elif self._is_fed and not self._counts_feeds and len(self._described) == 1:
+            logger.info(
+                "%s is fed from Python, so its input does not go back with the weights. "
+                "resilient_tf.input_position(session) tells where to go on.",
+                self._job.task,
+            )
+        self._has_unkept |= bool(reasons)
