@@ -63,12 +63,12 @@ def main(args: argparse.Namespace) -> int:
         else:
             runpy.run_path(script, run_name="__main__")
     except BaseException as error:
-        _wind_up(error, protected)
-        if not isinstance(error, Exception):
+        failure = _wind_up(error, protected) or error
+        if not isinstance(failure, Exception):
             raise
-        return _report(error)
-    _wind_up(None, protected)
-    return 0
+        return _report(failure)
+    late = _wind_up(None, protected)
+    return 0 if late is None else _report(late)
 
 
 def _check_set_up(script: str, is_module: bool) -> bool:
@@ -108,20 +108,22 @@ def _is_installed(name: str) -> bool:
     return name in sys.modules or (bool(name) and importlib.util.find_spec(name) is not None)
 
 
-def _wind_up(error: BaseException | None, protected: bool) -> None:
+def _wind_up(error: BaseException | None, protected: bool) -> Exception | None:
+    """Returns what has failed after a script that ended well."""
     process.error = error
     others = [
         each for each in threading.enumerate() if not each.daemon and each is not threading.current_thread()
     ]
     if others and not isinstance(error, _GIVING_UP):
-        return  # The script goes on in its threads.
+        return None  # The script goes on in its threads.
     # Here, not at exit, where uploads no longer work.
     if not preemption.received():
         exit_handlers.run()
-    process.end()
+    failure = process.end()
     ended_well = error is None or (isinstance(error, SystemExit) and not error.code)
     if protected and ended_well and not process.sessions_opened:
         _explain_lack_of_protection()
+    return failure if ended_well else None
 
 
 def _explain_lack_of_protection() -> None:

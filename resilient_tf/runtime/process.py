@@ -35,14 +35,18 @@ class Process:
     def cancel(self, key: object) -> None:
         self._tasks.pop(key, None)
 
-    def end(self) -> None:
+    def end(self) -> Exception | None:
+        """Returns the first task's failure, such as that of a session which the script has left open."""
+        first = None
         while self._tasks and not preemption.received():
             task = self._tasks.pop(next(iter(self._tasks)))
             try:
                 task(self.error or getattr(sys, "last_value", None))
             except Exception as failure:
                 logger.error("%s", failure)
+                first, self.error = first or failure, self.error or failure
         preemption.wait_for_saves()
+        return first
 
 
 process = Process()
