@@ -22,7 +22,7 @@ _FROM_PYTHON = ("Placeholder", "PyFunc", "EagerPyFunc")
 
 
 class Producer:
-    """Fills a queue with one epoch's file names, as `string_input_producer` does, in an order that repeats."""
+    """Runs the enqueue of `string_input_producer` and its like, so that each epoch's order repeats."""
 
     def __init__(self, enqueue: Any) -> None:
         self._enqueue, items = enqueue, enqueue.inputs[1]

@@ -322,18 +322,20 @@ def live_servers() -> list[Any]:
 # Graphs
 
 
-def import_natively(graph: Any, nodes: Any, known: dict[tuple[str, int], tuple[str, int]]) -> None:
-    """Adds a GraphDef to the native graph alone. `known` maps its inputs to outputs that are there already."""
+def import_natively(graph: Any, nodes: Any, known: dict[tuple[str, int], Any]) -> None:
+    """Adds a GraphDef to the native graph alone.
+
+    `known` maps its inputs to tensors and ops that are there already. Only their names count.
+    """
     holder = graph._c_graph
     with holder.get() if hasattr(holder, "get") else contextlib.nullcontext(holder) as native:
         scoped = c_api_util.ScopedTFImportGraphDefOptions()
         _c_api.TF_ImportGraphDefOptionsSetValidateColocationConstraints(scoped.options, False)
-        for (name, index), (original, slot) in known.items():
-            op = _c_api.TF_GraphOperationByName(native, original)
+        for (name, index), original in known.items():
             if index == CONTROL_SLOT:
-                _c_api.TF_ImportGraphDefOptionsRemapControlDependency(scoped.options, name, op)
+                _c_api.TF_ImportGraphDefOptionsRemapControlDependency(scoped.options, name, original._c_op)
             else:
-                output = c_api_util.tf_output(op, slot)
+                output = original._as_tf_output()
                 _c_api.TF_ImportGraphDefOptionsAddInputMapping(scoped.options, name, index, output)
         with c_api_util.tf_buffer(nodes.SerializeToString()) as serialised:
             results = _c_api.TF_GraphImportGraphDefWithResults(native, serialised, scoped.options)

@@ -17,16 +17,16 @@ class StandIns:
     """Lets ops that are built in a graph of their own refer to the user's."""
 
     def __init__(self) -> None:
-        self.originals: dict[str, tuple[str, int]] = {}
+        self.originals: dict[tuple[str, int], Any] = {}
 
     def tensor(self, original: Any) -> Any:
         stand_in = tf.placeholder(original.dtype)
-        self.originals[stand_in.op.name] = original.op.name, original.value_index
+        self.originals[stand_in.op.name, 0] = original
         return stand_in
 
     def op(self, original: Any) -> Any:
         stand_in = tf.no_op()
-        self.originals[stand_in.name] = original.name, compat.CONTROL_SLOT
+        self.originals[stand_in.name, compat.CONTROL_SLOT] = original
         return stand_in
 
 
@@ -59,7 +59,7 @@ class GraphCopy:
                 functions = whole.library.function
                 new.library.function.extend(f for f in functions if f.signature.name not in self.functions)
             inputs = {each for node in new.node for each in node.input} if self._names else ()
-            known = {slot: slot for slot in map(_slot, inputs) if slot[0] in self._names}
+            known = {slot: self._at(*slot) for slot in map(_slot, inputs) if slot[0] in self._names}
             compat.import_natively(self.native, new, known)
             self._names.update(node.name for node in new.node)
             for function in new.library.function:
@@ -70,23 +70,23 @@ class GraphCopy:
 
     @contextlib.contextmanager
     def adding(self, beside: Any = None, functions: Iterable[Any] = ()) -> Iterator[StandIns]:
-        """What the block builds is added, on the device of the op `beside`. `Connection.run_added` runs it."""
+        """Adds what the block builds, on the device of the op `beside`. `Connection.run_added` runs it."""
         self.catch_up()
         graph, stand_ins = tf.Graph(), StandIns()
         with graph.as_default(), tf.name_scope(f"{SCOPE}{next(self._scopes)}"):
             yield stand_ins
-        whole = graph.as_graph_def()
-        new = tf.GraphDef(
-            node=[node for node in whole.node if node.name not in stand_ins.originals],
-            versions=whole.versions,
-        )
+        whole, left_out = graph.as_graph_def(), {name for name, _ in stand_ins.originals}
+        new = tf.GraphDef(node=[node for node in whole.node if node.name not in left_out], versions=whole.versions)
         new.library.function.extend(functions)
         for node in new.node if beside is not None else ():
             node.device = beside.device
             node.attr["_class"].list.s[:] = beside.colocation_groups()
-        known = {(name, min(slot[1], 0)): slot for name, slot in stand_ins.originals.items()}
         with self._lock:
-            compat.import_natively(self.native, new, known)
+            compat.import_natively(self.native, new, stand_ins.originals)
+
+    def _at(self, name: str, index: int) -> Any:
+        op = self._graph.get_operation_by_name(name)
+        return op if index == compat.CONTROL_SLOT else op.outputs[index]
 
 
 def _slot(node_input: str) -> tuple[str, int]:

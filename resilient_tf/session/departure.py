@@ -77,7 +77,7 @@ class Departure:
             self._writes_made = held
 
     def ran_out(self, connection: Connection, may_start_again: bool) -> None:
-        """Before the script hears of it. After a rollback meanwhile, the step is made again, and finds input."""
+        """Before the script hears of it. After a rollback meanwhile, the step runs again and finds input."""
         is_first = self._ran_out_after is None
         if not may_start_again and self._tracker.stage is not Stage.CLOSING:
             self._tracker.set_stage(connection, Stage.RAN_OUT)
@@ -104,7 +104,7 @@ class Departure:
             pass
 
     def wait_for_workers(self, save: Callable[[], None]) -> bool:
-        """If this is a chief whose input has run out. Returns whether others have trained on input of theirs."""
+        """If this is a chief whose input has run out. Returns whether others have trained too."""
         job = self._job
         others = [task for task in job.topology.workers if task != job.task]
         if not (job.owns_run and self._is_independent and self.has_run_out and others):

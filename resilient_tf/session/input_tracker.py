@@ -94,7 +94,8 @@ class Taking:
 
     def has_more(self, connection: Connection) -> bool:
         """After `OutOfRangeError`: whether the run should simply be made again."""
-        return any([cursor.has_more(connection) for cursor, counts in self._begun.items() if counts])
+        answers = [cursor.has_more(connection) for cursor, counts in self._begun.items() if counts]
+        return any(answers)
 
     @property
     def may_start_again(self) -> bool:
@@ -156,8 +157,9 @@ class InputTracker:
 
         def iterator_behind(tensor: Any) -> Any:
             handle = fed_handles.get(tensor.name, tensor)
-            is_known = handle is not None and handle.op.type == "IteratorToStringHandle"
-            return handle.op.inputs[0].op if is_known else None
+            if handle is None or handle.op.type != "IteratorToStringHandle":
+                return None
+            return handle.op.inputs[0].op
 
         key = effects, tuple(fed), tuple(map(id, fed_handles.values()))
         if key not in self._takes:
@@ -195,7 +197,7 @@ class InputTracker:
             self._fed_steps = int(values[1 + list(amounts).index(self._feeds_key)])
 
     def wait_for_capture(self, connection: Connection) -> None:
-        """Between two steps, if the last one has found the chief capturing. A chief that dies costs one wait."""
+        """If the last step has found the chief capturing. A chief that dies costs one wait."""
         hold = self._hold
         if hold not in (0, self._waited_for_hold):
             self._waited_for_hold, deadline = hold, time.monotonic() + HOLD_SECS

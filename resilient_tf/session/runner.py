@@ -55,7 +55,8 @@ class Runner:
         progress: Progress,
         step_lock: StepLock,
         redo_log: RedoLog,
-        inputs: tuple[InputTracker, Departure] | None,
+        tracker: InputTracker | None,
+        departure: Departure | None,
         before_other_write: Callable[[], None],
     ) -> None:
         """`before_other_write` is called before a run that changes the state and is not a step."""
@@ -67,7 +68,7 @@ class Runner:
         self._repeating: set[object] = set()
         self._job, self._state, self._dispatcher, self._progress = job, state, dispatcher, progress
         self._step_lock, self._redo_log, self._before_other_write = step_lock, redo_log, before_other_write
-        self._tracker, self._departure = inputs or (None, None)
+        self._tracker, self._departure = tracker, departure
         self._parse = Analyser(job).parse
         self._set_up: dict[Any, tuple[Any, Any, Connection]] = {}
         """For each iterator, table or token queue, the op that last filled it, its feeds, and where."""
@@ -148,7 +149,7 @@ class Runner:
         feed_dict: Any,
         go: Callable[[Connection, list[Any]], _Result],
     ) -> Any:
-        progress, tracker, departure = self._progress, self._tracker, self._departure
+        tracker, departure = self._tracker, self._departure
         is_script, is_live = caller.kind is Kind.SCRIPT, caller.connection is None
         if is_step and is_script and not self._state.now.load.warm_start_done:
             self._dispatcher.record(caller, warm_start_done=True)
@@ -182,9 +183,11 @@ class Runner:
             values = self._dispatcher.call(attempt, caller)
         finally:
             self._repeating.discard(attempt)
-        for op in effects.starts if tracker else ():
-            is_recovery = not is_live and self._state.now.start is not None
-            tracker.note_start(op, feed_dict, is_script, is_recovery)
+        if tracker:
+            for op in effects.starts:
+                tracker.note_start(
+                    op, feed_dict, is_script, not is_live and self._state.now.start is not None
+                )
         if departure and is_last_write:
             departure.note_write(functools.partial(self._write_again, effects))
         elif departure and is_step:

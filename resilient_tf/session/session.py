@@ -323,12 +323,11 @@ class ResilientSession(compat.ForwardingSession):
             reporter,
             clock,
         )
-        departure = inputs = None
+        departure = None
         if tables and tracker:
             departure = Departure(
                 job, state, dispatcher, tables, tracker, snapshotter, progress, peers, confirm
             )
-            inputs = tracker, departure
         self._runner = runner = Runner(
             job,
             state,
@@ -336,7 +335,8 @@ class ResilientSession(compat.ForwardingSession):
             progress,
             step_lock,
             redo_log,
-            inputs,
+            tracker,
+            departure,
             checkpointer.wait_for_deferred_capture,
         )
         last_save = LastSave(

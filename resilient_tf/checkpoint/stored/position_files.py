@@ -1,4 +1,4 @@
-"""The file of input positions that lies beside a checkpoint. Its first line ties it to that checkpoint's index."""
+"""The file of input positions beside a checkpoint. Its first line ties it to that checkpoint's index."""
 
 from __future__ import annotations
 
