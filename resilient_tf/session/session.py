@@ -27,9 +27,10 @@ from ..recovery.endings import FINISHED, Ending
 from ..recovery.event_queue import EventQueue
 from ..recovery.state import Outcome, Phase, SharedState
 from ..recovery.worker import Patience, Worker
-from ..runtime import compat
+from ..runtime import compat, graphs
 from ..runtime.compat import tf
 from ..runtime.connection import Connection
+from ..runtime.model import is_shared
 from ..runtime.step_lock import StepLock
 from ..snapshots.spool import Spool
 from ..snapshots.spool_store import SpoolStore, clear_debris
@@ -94,8 +95,7 @@ class ResilientSession(compat.ForwardingSession):
 
     def run(self, fetches: Any, feed_dict: Any = None, options: Any = None, run_metadata: Any = None) -> Any:
         if isinstance(fetches, tf.Operation) and fetches.type.startswith("QueueClose"):
-            # A stopping queue runner would close the queue that the other workers take their tokens from.
-            return None if fetches in self._token_closes else self._callable(fetches)()
+            return None if self._must_stay_open(fetches) else self._callable(fetches)()
         return self._runner.run(self._caller(), fetches, feed_dict, options, run_metadata)
 
     def make_callable(self, fetches: Any, feed_list: Any = None, accept_options: bool = False) -> Any:
@@ -212,6 +212,11 @@ class ResilientSession(compat.ForwardingSession):
         state = self._state.now
         # Before the start, only threads of `init_fn` have the session.
         return (self._starting or SCRIPT) if state.start else Caller(Kind.LOAD, state.connection)
+
+    def _must_stay_open(self, close: Any) -> bool:
+        """A stopping queue runner would close what other workers, or this task once restarted, still need."""
+        is_shared_queue = is_shared(graphs.source_of(close.inputs[0]))
+        return close in self._token_closes or (is_shared_queue and self._shutdown.may_be_undone)
 
     def _callable(self, op: Any) -> Callable[[], None]:
         """Runs one op by TensorFlow's fast path, as queue runners do for every example."""

@@ -77,6 +77,12 @@ class Shutdown:
         self._has_finished = self._closed = False
         self._unnoticed_undone = 0
 
+    @property
+    def may_be_undone(self) -> bool:
+        """Whether the script, if it ends now, does so on steps that a fault has undone."""
+        is_unnoticed = self._progress.steps_undone == self._unnoticed_undone
+        return self._job.owns_run and is_unnoticed and self._progress.undone_last_step is not None
+
     def register(self) -> None:
         """For the endings that the script does not ask for."""
         job, directory = self._job, self._job.plan.directory
@@ -183,7 +189,7 @@ class Shutdown:
 
     def _refuse_if_undone(self) -> None:
         reached = self._progress.undone_last_step
-        if not self._job.owns_run or self._progress.steps_undone != self._unnoticed_undone or reached is None:
+        if not self.may_be_undone or reached is None:
             return
         step = self._read_step()
         if step is None or step < reached:

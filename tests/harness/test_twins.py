@@ -11,7 +11,14 @@ SAMPLE = [
     Choices("slim", "sparse", resources=True, input="dataset", fault="killed_server", moment="input_taken"),
     Choices(update="assignments", has_step=False, saving="by_hand", moment="last_save"),
     Choices(has_step=False, saving="by_hand", fault="killed_server", moment="last_save"),
-    Choices("supervisor", has_step=False, saving="by_hand", fault="killed_server", moment="last_save"),
+    Choices(
+        "supervisor",
+        has_step=False,
+        input="shared_queue",
+        saving="by_hand",
+        fault="killed_server",
+        moment="last_save",
+    ),
     Choices(has_metric=True, local_state="server", input="staging_area", fault="killed_server"),
     Choices("supervisor", "callable", local_state="worker", set_up="by_hand", fault="killed_server"),
 ]
