@@ -76,7 +76,9 @@ class GraphCopy:
         with graph.as_default(), tf.name_scope(f"{SCOPE}{next(self._scopes)}"):
             yield stand_ins
         whole, left_out = graph.as_graph_def(), {name for name, _ in stand_ins.originals}
-        new = tf.GraphDef(node=[node for node in whole.node if node.name not in left_out], versions=whole.versions)
+        new = tf.GraphDef(
+            node=[node for node in whole.node if node.name not in left_out], versions=whole.versions
+        )
         new.library.function.extend(functions)
         for node in new.node if beside is not None else ():
             node.device = beside.device
