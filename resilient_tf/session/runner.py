@@ -11,6 +11,7 @@ from typing import Any, Callable
 import numpy as np
 
 from ..calls import ConnectionLost
+from ..log import logger
 from ..recovery.state import SharedState
 from ..runtime import graphs
 from ..runtime.compat import tf
@@ -65,10 +66,11 @@ class Runner:
         """The tensor behind each iterator handle that was fetched."""
         self._renewed: dict[bytes, bytes] = {}
 
-    @property
-    def is_repeating_step(self) -> bool:
-        """Whether a step has failed, and is being tried again."""
-        return bool(self._repeating)
+    def report_repeated_steps(self) -> bool:
+        """Whether a step has failed, and is being tried again. The caller says so."""
+        were_any = bool(self._repeating)
+        self._repeating.clear()
+        return were_any
 
     def run(
         self, caller: Caller, nest: Any, feed_dict: Any = None, options: Any = None, metadata: Any = None
@@ -184,7 +186,11 @@ class Runner:
             return values
 
         try:
-            return self._dispatcher.call(attempt, caller)
+            values = self._dispatcher.call(attempt, caller)
+            if attempt in self._repeating:
+                # It was still in flight when the recovery ended.
+                logger.warning("A step that the fault interrupted was run again, so it may apply twice.")
+            return values
         finally:
             self._repeating.discard(attempt)
 

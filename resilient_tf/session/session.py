@@ -384,7 +384,7 @@ class ResilientSession(compat.ForwardingSession):
                     self._events.post_fault(seen, ConnectionLost(one_line(error), needs_new_session=True))
 
     def _recovered(self, fault: ConnectionLost, outcome: Outcome, is_new: bool) -> None:
-        self._reporter.recovered(fault, outcome, is_new, repeats_step=self._runner.is_repeating_step)
+        self._reporter.recovered(fault, outcome, is_new, repeats_step=self._runner.report_repeated_steps())
 
     def _retried_in_place(self, fault: ConnectionLost) -> None:
         self._recovered(fault, Outcome("retry"), is_new=False)
