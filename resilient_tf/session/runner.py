@@ -13,6 +13,7 @@ from typing import Any, Callable, List, Optional, Tuple
 import numpy as np
 
 from ..calls import ConnectionLost
+from ..log import logger
 from ..recovery.state import SharedState
 from ..runtime import graphs
 from ..runtime.compat import tf
@@ -76,10 +77,11 @@ class Runner:
         """The tensor behind each iterator handle that was fetched."""
         self._renewed: dict[bytes, bytes] = {}
 
-    @property
-    def is_repeating_step(self) -> bool:
-        """Whether a step has failed, and is being tried again."""
-        return bool(self._repeating)
+    def report_repeated_steps(self) -> bool:
+        """Whether a step has failed, and is being tried again. The caller says so."""
+        were_any = bool(self._repeating)
+        self._repeating.clear()
+        return were_any
 
     def run(
         self, caller: Caller, nest: Any, feed_dict: Any = None, options: Any = None, metadata: Any = None
