@@ -1,7 +1,7 @@
 """The graph of a twin.
 
 Every record is 1, and training ends when a count on a server says so. The final values therefore depend
-neither on the order of the input nor on a step that is run again whole.
+neither on the order of the input nor on a step that is run again whole. `ids` counts the records by number.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from .moments import reach
 
 CHIEF, SERVERS = "/job:chief/task:0", ("/job:ps/task:0", "/job:ps/task:1")
 SHAPE = [4, 2]
+RECORDS = 100
 PRETRAINED = {"weights": 5.0, "frozen": 2.0}
 LOCAL = [tf.GraphKeys.LOCAL_VARIABLES]
 
@@ -37,7 +38,7 @@ def _passing(moment: str, step, value):
 class Model:
     def __init__(self, choices: Choices) -> None:
         self._choices = choices
-        self.feeds, self.warm_up, self.optimizer = {}, [], None
+        self.feeds, self.warm_up, self.optimizer, self._number = {}, [], None, None
         with tf.variable_scope("", use_resource=choices.resources):
             self._add_variables()
             with tf.device(CHIEF):
@@ -85,7 +86,9 @@ class Model:
             self.feeds[record] = 1.0
             return record
         if kind == "dataset":
-            return tf.data.make_one_shot_iterator(tf.data.Dataset.from_tensors(1.0).repeat()).get_next()
+            return self._numbered(tf.data.make_one_shot_iterator(tf.data.Dataset.range(RECORDS)).get_next())
+        if kind == "queue_runner":
+            return self._numbered(tf.train.range_input_producer(RECORDS, shuffle=False, capacity=4).dequeue())
         if kind == "staging_area":
             # As in tf_cnn_benchmarks: filled once, and each step stages the next record as it takes one.
             area = data_flow_ops.StagingArea([tf.float32], [[]])
@@ -93,11 +96,15 @@ class Model:
             record = tf.nest.flatten(area.get())[0]
             self._refill = lambda after: self._after(after, lambda: area.put([one]))
             return record
-        is_shared = kind == "shared_queue"
-        with tf.device(SERVERS[0] if is_shared else CHIEF):
-            queue = tf.FIFOQueue(4, tf.float32, [[]], shared_name="records" if is_shared else None)
+        with tf.device(SERVERS[0]):
+            queue = tf.FIFOQueue(4, tf.float32, [[]], shared_name="records")
             tf.train.add_queue_runner(tf.train.QueueRunner(queue, [queue.enqueue(one)]))
             return queue.dequeue()
+
+    def _numbered(self, number):
+        # How many gradients SyncReplicasOptimizer drops is a matter of timing.
+        self._number = None if self._choices.update == "sync_replicas" else number
+        return self._after([number], lambda: tf.identity(1.0))
 
     def _update(self, amount):
         kind, step = self._choices.update, self.count if self._choices.has_step else None
@@ -121,6 +128,10 @@ class Model:
         if choices.input == "staging_area":
             with tf.device(CHIEF):
                 effects.append(self._refill([record]))
+        if self._number is not None:
+            with tf.device(SERVERS[1]):
+                self.state["ids"] = tf.get_variable("ids", initializer=[0.0] * RECORDS, trainable=False)
+                effects.append(tf.scatter_add(self.state["ids"], self._number, record))
         if choices.has_table:
             with tf.device(SERVERS[1]):
                 table, key = (

@@ -20,6 +20,7 @@ from .choices import STEPS, Choices
 CHIEF = "chief:0"
 _PATIENCE_SECS = 30.0
 _MOST_RESTARTS = 2
+_MOST_BATCHES = 3
 
 
 class FaultMissed(Exception):
@@ -34,8 +35,8 @@ class Ending:
     """The name of the newest, and its tensors."""
     log: str = dataclasses.field(compare=False, repr=False)
 
-    def differences_from(self, stock: Ending, slack: float = 0.0) -> list[str]:
-        """`slack` is how many steps' worth of its update a value may be off by."""
+    def differences_from(self, stock: Ending, slack: float = 0.0, batches: int = 0) -> list[str]:
+        """`slack` is how many steps' worth of its update a value may be off by, and `batches` how many ids."""
         if self.status != stock.status:
             return [f"the chief's status is {self.status}"]
         # A step adds `frozen` to each weight, and a record to each of the others.
@@ -49,13 +50,16 @@ class Ending:
             ]
             for key in sorted({*ours, *theirs})
             if not _is_within(ours.get(key), theirs.get(key), slack * per_step.get(key, 0))
+            and not (
+                key == "ids" and np.abs(np.subtract(ours.get(key, np.inf), theirs[key])).sum() <= batches
+            )
         ]
 
 
 class Comparison(NamedTuple):
     differences: list[str]
     allowed: list[str]
-    """Those that come from one interrupted step, applied in part, which the log has owned up to."""
+    """Those of one interrupted step, applied in part, and of the few batches repeated or skipped."""
 
 
 def _is_within(ours: Any, theirs: Any, bound: float) -> bool:
@@ -71,7 +75,7 @@ def compare(choices: Choices, protected: bool = True, keep: Path | None = None) 
         raise ValueError(f"Stock does not run the script {choices}:\n{stock.log}")
     ours = run(choices, protected, disturbed=True, keep=keep and keep / "disturbed")
     cuts_a_step = (choices.fault, choices.moment) == ("reset", "input_taken")
-    differences = ours.differences_from(stock, slack=cuts_a_step and "may apply twice" in ours.log)
+    differences = ours.differences_from(stock, cuts_a_step and "may apply twice" in ours.log, _MOST_BATCHES)
     return Comparison(differences, [each for each in ours.differences_from(stock) if each not in differences])
 
 

@@ -35,6 +35,8 @@ def describe(url: str, story: Story, log: LogReader) -> Report:
         "seconds": totals.seconds,
         "seconds_lost": totals.seconds_lost,
         "steps_lost": totals.steps_lost,
+        "batches_repeated": None if totals.batches_unknown else totals.batches_repeated,
+        "batches_skipped": None if totals.batches_unknown else totals.batches_skipped,
         "goodput": totals.goodput,
         "fault_count": totals.faults,
         "checkpoint_count": story.saves.count,
@@ -73,8 +75,16 @@ def figures(report: Report) -> dict[str, str]:
         "Faults": f"{report['fault_count']:,}",
         "Time lost": duration(report["seconds_lost"]),
         "Steps lost": f"{report['steps_lost']:,}",
+        "Batches repeated, skipped": _batches(report),
         "Checkpoints": f"{report['checkpoint_count']:,}",
     }
+
+
+def _batches(figures: Report) -> str:
+    repeated, skipped = figures["batches_repeated"], figures["batches_skipped"]
+    if repeated is None or skipped is None:
+        return "unknown"
+    return f"{'at most ' if repeated or skipped else ''}{repeated:,}, {skipped:,}"
 
 
 def numbered_faults(report: Report) -> list[tuple[int, dict[str, Any]]]:

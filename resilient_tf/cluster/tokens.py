@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -99,6 +100,15 @@ class Tokens:
                 if connection.run_side(self._graph, ops.size):
                     break
                 connection.run_side(self._graph, ops.put, {self._step: step})
+
+    def make_room(self, connection: Connection, queues: list[SharedQueue]) -> None:
+        """Takes a token from each full queue among those that a waiter signals. Their owners may have left."""
+        for queue in queues:
+            ops, capacity = self._queues[queue], queue.op.get_attr("capacity")
+            if 0 < capacity <= connection.run_side(self._graph, ops.size):
+                # The owner may be there after all, and take the token first.
+                with contextlib.suppress(tf.errors.DeadlineExceededError):
+                    connection.run_side(self._graph, ops.take, options=tf.RunOptions(timeout_in_ms=1000))
 
 
 def blocking_op(queues: list[SharedQueue]) -> str:

@@ -90,16 +90,23 @@ class PeerWaits:
         return away
 
     def _release(self, flight: Flight, left: list[str], count: int, step: int) -> None:
+        barriers = self._job.coupling.barriers
         if _is_step(flight):
             self._end(left)
             self._released.add(flight.started)
-            if len(self._released) >= _MOST_RELEASES:
+            # Steps between barriers still train, so a loop that counts its own may come to its end.
+            is_late = time.monotonic() > min(self._released) + self._job.options.retry.give_up_after_secs
+            only_meets = set(flight.effects.waits_on) <= set(barriers)
+            if len(self._released) >= _MOST_RELEASES and (is_late or not only_meets):
                 self._state.end_loop(
                     f"{', '.join(left)} has finished, and this step cannot go on without it."
                 )
         else:
             logger.warning("%s has finished, so local_init_op goes on without it.", ", ".join(left))
         self._tokens.release(flight.connection, flight.effects.waits_on, count, step)
+        self._tokens.make_room(
+            flight.connection, [each for each in barriers if each not in flight.effects.waits_on]
+        )
 
     def _end(self, left: list[str]) -> None:
         if not self._state.now.is_over:

@@ -183,6 +183,9 @@ class Runner:
 
         try:
             values = self._dispatcher.call(attempt, caller)
+            if attempt in self._repeating:
+                # It was still in flight when the recovery ended.
+                logger.warning("A step that the fault interrupted was run again, so it may apply twice.")
         finally:
             self._repeating.discard(attempt)
         if tracker:

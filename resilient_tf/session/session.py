@@ -465,7 +465,7 @@ class ResilientSession(compat.ForwardingSession):
             self._tracker.rejoin(connection, outcome)
 
     def _recovered(self, fault: ConnectionLost, outcome: Outcome, is_new: bool) -> None:
-        repeats_step = self._runner.is_repeating_step
+        repeats_step = self._runner.report_repeated_steps()
         cost = self._tracker.cost(is_new, repeats_step) if self._tracker else None
         self._reporter.recovered(fault, outcome, is_new, repeats_step, cost)
 

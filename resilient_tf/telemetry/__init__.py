@@ -13,7 +13,10 @@ from .prometheus import PrometheusSink
 from .scalars import ScalarSink
 from .story import Story
 
-__all__ = ["open_sinks"]
+__all__ = ["open_sinks", "process_sinks"]
+
+process_sinks: list[Sink] = []
+"""They get the events of every session in this process. The test cluster adds one."""
 
 
 def open_sinks(
@@ -43,4 +46,4 @@ def open_sinks(
         sinks += [story.add, *metrics]
     if options.on_event is not None:
         sinks.append(BackgroundSink(options.on_event))
-    return sinks
+    return [*sinks, *process_sinks]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Iterator
+from typing import Iterator, Sequence
 
 LISTED_FAULTS = 1000
 _OPEN_FAULTS = 32
@@ -27,6 +27,9 @@ class Fault:
     steps_lost: int = 0
     redo_secs: float = 0.0
     """The time that the lost steps had taken."""
+    batches_repeated: int | None = None
+    """At most, over all tasks. `None` if one of them did not know."""
+    batches_skipped: int | None = None
 
     @property
     def seconds_lost(self) -> float:
@@ -53,7 +56,13 @@ class Fault:
             step=rest.step if main.step is None else main.step,
             steps_lost=max(main.steps_lost, rest.steps_lost),
             redo_secs=max(main.redo_secs, rest.redo_secs),
+            batches_repeated=total((main.batches_repeated, rest.batches_repeated)),
+            batches_skipped=total((main.batches_skipped, rest.batches_skipped)),
         )
+
+
+def total(counts: Sequence[int | None]) -> int | None:
+    return None if None in counts else sum(filter(None, counts))
 
 
 def _rank(action: str) -> int:
@@ -68,6 +77,10 @@ class Losses:
     recoveries: int = 0
     steps: int = 0
     seconds: float = 0.0
+    batches_repeated: int = 0
+    batches_skipped: int = 0
+    batches_unknown: int = 0
+    """How often the two were not known."""
     _until: float = float("-inf")
 
     def add(self, fault: Fault) -> None:
@@ -76,6 +89,13 @@ class Losses:
         self.steps += fault.steps_lost
         self.seconds += max(fault.end - max(fault.start, self._until), 0.0) + fault.redo_secs
         self._until = max(self._until, fault.end)
+        if fault.action:
+            self.add_batches(fault.batches_repeated, fault.batches_skipped)
+
+    def add_batches(self, repeated: int | None, skipped: int | None) -> None:
+        self.batches_repeated += repeated or 0
+        self.batches_skipped += skipped or 0
+        self.batches_unknown += repeated is None or skipped is None
 
 
 class FaultList:
@@ -97,11 +117,15 @@ class FaultList:
         if len(listed) > LISTED_FAULTS:
             self._unlisted.add(listed.pop(0))
 
+    def add_batches(self, repeated: int | None, skipped: int | None) -> None:
+        """Those that came to light after the recovery."""
+        self._unlisted.add_batches(repeated, skipped)
+
     def __iter__(self) -> Iterator[Fault]:
         return iter(self._listed)
 
     def losses(self, *extra: Fault) -> Losses:
-        total = dataclasses.replace(self._unlisted)
+        losses = dataclasses.replace(self._unlisted)
         for fault in (*self._listed, *extra):
-            total.add(fault)
-        return total
+            losses.add(fault)
+        return losses

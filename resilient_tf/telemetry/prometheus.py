@@ -14,6 +14,9 @@ from .story import Story
 _METRICS = {
     "recoveries_total": "Faults that the run recovered from.",
     "steps_lost_total": "Steps that were rolled back.",
+    "batches_repeated_total": "At most how many batches were trained on again.",
+    "batches_skipped_total": "At most how many batches were passed over.",
+    "batches_unknown_total": "Faults that repeated or skipped an unknown number of batches.",
     "lost_seconds_total": "Time spent recovering and repeating lost steps.",
     "checkpoints_total": "Checkpoints committed.",
     "failed_saves_total": "Saves that failed.",
@@ -97,6 +100,9 @@ class PrometheusSink:
             _endpoints[self._port].values[self._task] = {
                 "recoveries_total": totals.recoveries,
                 "steps_lost_total": totals.steps_lost,
+                "batches_repeated_total": totals.batches_repeated,
+                "batches_skipped_total": totals.batches_skipped,
+                "batches_unknown_total": totals.batches_unknown,
                 "lost_seconds_total": totals.seconds_lost,
                 "checkpoints_total": story.saves.count,
                 "failed_saves_total": story.failed_save_count,

@@ -51,6 +51,8 @@ class ScalarSink:
         scalars = {
             "recoveries": totals.recoveries,
             "steps_lost": totals.steps_lost,
+            "batches_repeated": None if totals.batches_unknown else totals.batches_repeated,
+            "batches_skipped": None if totals.batches_unknown else totals.batches_skipped,
             "snapshot_age_secs": self._story.snapshot_age_secs,
             "goodput": totals.goodput,
         }

@@ -48,6 +48,10 @@ class Totals(NamedTuple):
     """Wall time, less the breaks between a clean end and the next start."""
     goodput: float
     """The share of `seconds` that went neither to faults nor to steps that were lost."""
+    batches_repeated: int = 0
+    batches_skipped: int = 0
+    batches_unknown: int = 0
+    """How many faults cost a number that the two leave out."""
 
 
 class Story:
@@ -80,6 +84,8 @@ class Story:
             self._chief_started(event)
         elif event.kind == events.RECOVERY or (is_start and event.cause):
             self._recovered(event)
+        elif event.kind == events.INPUT:
+            self._faults.add_batches(event.batches_repeated, event.batches_skipped)
         elif event.kind == events.CHECKPOINT:
             self.saves.add(event)
         elif event.kind == events.SAVE_FAILED:
@@ -142,11 +148,11 @@ class Story:
         steps_lost = max(steps_lost, 0)
         step_secs = self._trained_secs / self._trained_steps if self._trained_steps else 0.0
         began, redo_secs = min(began, event.time), steps_lost * step_secs
-        self._faults.add(
-            Fault(
-                began, event.time, {event.task}, cause, where, event.action, event.step, steps_lost, redo_secs
-            )
+        fault = Fault(
+            began, event.time, {event.task}, cause, where, event.action, event.step, steps_lost, redo_secs
         )
+        fault.batches_repeated, fault.batches_skipped = event.batches_repeated, event.batches_skipped
+        self._faults.add(fault)
 
     def _unrecovered(self) -> list[Fault]:
         end = self._end
@@ -167,4 +173,5 @@ class Story:
             0.0 if self.first_time is None else max(self.last_time - self.first_time - self._break_secs, 0)
         )
         goodput = max(1 - lost.seconds / seconds, 0.0) if seconds else 1.0
-        return Totals(lost.faults, lost.recoveries, lost.steps, lost.seconds, seconds, goodput)
+        batches = lost.batches_repeated, lost.batches_skipped, lost.batches_unknown
+        return Totals(lost.faults, lost.recoveries, lost.steps, lost.seconds, seconds, goodput, *batches)

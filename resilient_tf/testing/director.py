@@ -79,7 +79,13 @@ class Director:
             self.poll()
             tasks = {machine.name: machine.result() for machine in self._machines.all if machine.processes}
             steps, outages = list(self._steps), list(self._outages)
-        return Result(tasks, steps, outages)
+            batches = [
+                each
+                for machine in self._machines.all
+                for process in machine.processes
+                for each in process.batches
+            ]
+        return Result(tasks, steps, outages, batches)
 
     def wait_until(self, condition: Callable[[], Any], what: str, timeout: float) -> Any:
         deadline = time.monotonic() + timeout

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import faulthandler
+import functools
 import io
 import os
 import signal
 import sys
 from typing import Callable
 
+from .. import events, telemetry
 from ..log import one_line
 from .disks import Disk
 from .journal import Gate, Journal
@@ -44,6 +46,7 @@ class Launch:
         sys.modules["numpy"].random.seed()
         self.disk.enter()
         journal = Journal(self.journal_path)
+        telemetry.process_sinks.append(functools.partial(self._note_batches, journal))
         if self.gate_path:
             from .observer import watch_steps
 
@@ -55,6 +58,14 @@ class Launch:
         except (Exception, KeyboardInterrupt) as error:
             journal.write("error", one_line(error, limit=2000))
             raise
+
+    def _note_batches(self, journal: Journal, event: events.Event) -> None:
+        # The chief also gets the workers' events.
+        is_forwarded = (
+            event.task.startswith("/job:") and event.task != f"/job:{self.place.job}/task:{self.place.index}"
+        )
+        if event.kind in (events.START, events.RECOVERY, events.INPUT) and not is_forwarded:
+            journal.write("batches", (event.batches_repeated, event.batches_skipped))
 
     def _redirect_output(self) -> None:
         with open(self.log_path, "ab") as log:

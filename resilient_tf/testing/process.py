@@ -27,6 +27,8 @@ class Process:
         self.error: str | None = None
         self.reports: list[Any] = []
         self.steps: list[Step] = []
+        self.batches: list[list[int | None]] = []
+        """Those repeated and skipped, as each start and recovery has told."""
         self.exit_expected = False
         self._log_path = Path(launch.log_path)
         self._log_path.touch()
@@ -54,6 +56,8 @@ class Process:
                 self.steps.append(Step(self.name, *value))
             elif kind == "report":
                 self.reports.append(value)
+            elif kind == "batches":
+                self.batches.append(value)
             elif kind == "value":
                 self.value = value
             elif kind == "error":

@@ -7,6 +7,8 @@ import dataclasses
 import math
 from typing import Any, Mapping, NamedTuple, Sequence
 
+from ..telemetry.faults import total
+
 
 class ClusterError(AssertionError):
     """A task failed, a wait timed out or a fault never fired. The message ends with each task's log."""
@@ -101,12 +103,20 @@ class Result:
         steps: Every `Step` of every task, in order.
         step: The global step at the end.
         steps_lost: How many steps were undone because the global step went back.
+        batches_repeated: At most how many batches were trained on again, as the tasks have told. `None` if
+            one did not know, as on stock TensorFlow.
+        batches_skipped: The same for those that were passed over.
         faults: An `Outage` for each fault that fired, in order.
     """
 
     def __init__(
-        self, tasks: Mapping[str, TaskResult], steps: Sequence[Step], faults: Sequence[Outage]
+        self,
+        tasks: Mapping[str, TaskResult],
+        steps: Sequence[Step],
+        faults: Sequence[Outage],
+        batches: Sequence[Sequence[int | None]] = (),
     ) -> None:
+        self.batches_repeated, self.batches_skipped = map(total, zip(*batches or [(None, None)]))
         self.tasks = dict(tasks)
         self.steps = sorted(steps, key=lambda step: step.ended)
         self._ends = [step.ended for step in self.steps]

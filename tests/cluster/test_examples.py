@@ -1,6 +1,8 @@
 """Unchanged scripts under `resilient-tf run`."""
 
 import signal
+import subprocess
+import sys
 import textwrap
 from pathlib import Path
 
@@ -143,3 +145,25 @@ def test_an_estimator_loses_no_step_and_is_evaluated_and_exported(make_cluster, 
     exporter = "evaluator:0" if "evaluator" in jobs else "master:0"
     (export,) = cluster.disk(exporter).glob("model/export/final/*/saved_model.pb")
     assert b"resilient" not in export.read_bytes()
+
+
+@pytest.mark.skipif(not hasattr(tf, "estimator"), reason="This TensorFlow has no Estimator.")
+def test_a_one_epoch_estimator_trains_each_record_once_through_four_faults(make_cluster):
+    cluster = make_cluster(other_jobs={"chief": 1, "evaluator": 1}, private_disks=False, env=PS_EXIT)
+    path, run, batch = EXAMPLES / "one_epoch_wide_and_deep.py", cluster.shared / "run", 20
+    data = f"--data_dir={cluster.shared / 'data'}"
+    subprocess.run([sys.executable, path, data, "--prepare"], check=True, capture_output=True)
+    cluster.start(Script(path, [data, f"--model_dir={run}", f"--batch_size={batch}", "--step_secs=0.08"]))
+    trainers = "chief:0", "worker:0", "worker:1"
+    for fault in ("reset", "ps:1", "worker:0", "chief:0"):
+        for task in trainers:
+            cluster.wait_for_step(cluster.step + 20, task, timeout=120)
+        cluster.reset("ps:0", seconds=2) if fault == "reset" else cluster.restart(fault)
+    assert [cluster.wait_for_exit(task, timeout=240).status for task in cluster.tasks] == [0] * 6
+    assert len(cluster.result().faults) == 4 and cluster.result().steps_lost
+    assert list(run.glob("export/final/*/saved_model.pb"))
+    excess = saved(run, "seen") - 1
+    # Worker n has the files, and so the ids, that leave n when divided by three.
+    off_by = [abs(excess[index::3]).sum() / batch for index in range(3)]
+    print(f"Batches repeated or missed: {off_by}")
+    assert max(off_by) <= 4

@@ -34,7 +34,7 @@ def test_the_seeds_cover_every_choice_and_always_give_the_same_script():
 @pytest.mark.slow
 @pytest.mark.parametrize("choices", SAMPLE, ids=str)
 def test_a_script_under_a_fault_ends_as_it_does_undisturbed_on_stock(choices):
-    assert choices.is_possible and compare(choices) == ([], [])
+    assert choices.is_possible and compare(choices).differences == []
 
 
 @pytest.mark.slow

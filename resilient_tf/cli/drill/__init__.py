@@ -108,12 +108,18 @@ def _table(results: dict[str, dict[str, Outcome]], sides: list[str]) -> Table:
     for side in sides:
         for heading in ("steps lost", "back in"):
             table.add_column(f"{side}\n{heading}", justify="right", no_wrap=True)
+    table.add_column("batches\ntwice, never", justify="right", no_wrap=True)
     table.add_column("")
     for name, outcomes in results.items():
         verdict = Text("pass", "green") if _passed(name, outcomes["resilient"]) else Text("FAIL", "bold red")
-        table.add_row(
-            SCENARIOS[name].title, *(cell for side in sides for cell in _cells(outcomes[side])), verdict
+        ours = outcomes["resilient"]
+        batches = (
+            "unknown"
+            if None in (ours.batches_repeated, ours.batches_skipped)
+            else f"{ours.batches_repeated}, {ours.batches_skipped}"
         )
+        cells = [cell for side in sides for cell in _cells(outcomes[side])]
+        table.add_row(SCENARIOS[name].title, *cells, batches, verdict)
     return table
 
 

@@ -7,8 +7,13 @@ import os
 import time
 from typing import Any
 
+import numpy as np
+
+from ...runtime import compat
 from ...runtime.compat import tf
 from ...testing import Task
+
+_BATCHES = 200_000
 
 
 def spiral_loss(batch: int = 64, width: int = 32) -> Any:
@@ -45,12 +50,24 @@ def wait_for_chief(task: Task) -> None:
             time.sleep(0.05)
 
 
-def train(task: Task, protected: bool, directory: str, stop_file: str, barriers: bool) -> None:
+def train(task: Task, protected: bool, directory: str, stop_file: str, barriers: bool) -> list[int]:
+    """Returns how many of its batches the servers have counted twice, and how many never."""
     scaffold = None
     with tf.device(task.device_setter):
         train_op = tf.train.MomentumOptimizer(0.05, 0.9).minimize(
             spiral_loss(), tf.train.get_or_create_global_step()
         )
+        seen = tf.get_variable(
+            "seen",
+            [task.cluster.num_tasks("worker"), _BATCHES],
+            tf.int32,
+            tf.zeros_initializer(),
+            trainable=False,
+        )
+        number = tf.data.make_one_shot_iterator(tf.data.Dataset.range(_BATCHES)).get_next()
+        with tf.control_dependencies([train_op]):
+            train_op = tf.scatter_nd_add(seen, [[task.index, number]], [1]).op
+        own_row = seen[task.index]
         if barriers:
             train_op = barrier(task, "step", train_op)
             scaffold = tf.train.Scaffold(
@@ -65,3 +82,5 @@ def train(task: Task, protected: bool, directory: str, stop_file: str, barriers:
     with open_session(task.master, task.is_chief, directory, scaffold, config=own_devices(task)) as sess:
         while not sess.should_stop() and not os.path.exists(stop_file):
             sess.run(train_op)
+        counts = np.trim_zeros(compat.unwrap(sess).run(own_row), "b")
+    return [int(np.maximum(counts - 1, 0).sum()), int((counts == 0).sum())]

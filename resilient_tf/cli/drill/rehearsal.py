@@ -42,12 +42,15 @@ class Outcome:
     run: str | None = None
     """The checkpoint directory."""
     logs: str = dataclasses.field(default="", repr=False)
+    batches_repeated: int | None = None
+    """Counted on the servers for the drill's own job, and for a script the most that its tasks have told of."""
+    batches_skipped: int | None = None
 
 
-def _train(task: Task, *args: Any) -> None:
+def _train(task: Task, *args: Any) -> list[int]:
     from .job import train  # Here, so that only the tasks import TensorFlow.
 
-    train(task, *args)
+    return train(task, *args)
 
 
 class Rehearsal:
@@ -133,7 +136,17 @@ class Rehearsal:
         seconds = _seconds_to_recover(result)
         if seconds is None:
             return Outcome("stalled", None, detail="it ended with no step after the fault")
-        return Outcome(RECOVERED, result.steps_lost, round(seconds, 3))
+        counted = [each for each in result.values.values() if each is not None]
+        repeated, skipped = (
+            map(sum, zip(*counted)) if counted else (result.batches_repeated, result.batches_skipped)
+        )
+        return Outcome(
+            RECOVERED,
+            result.steps_lost,
+            round(seconds, 3),
+            batches_repeated=repeated,
+            batches_skipped=skipped,
+        )
 
     def _failed(self, result: Result) -> Outcome:
         stepped = (

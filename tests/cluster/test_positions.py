@@ -1,0 +1,148 @@
+"""Every record is trained on once, whatever fails. The servers count each record's id."""
+
+import re
+
+import pytest
+
+from . import one_epoch
+from .one_epoch import BATCHES, tally, wait_for_batches
+from .programs import wait_for_snapshot
+
+slow = pytest.mark.slow
+KINDS = [
+    "one-shot",
+    "queue runners",
+    pytest.param("initialisable", marks=slow),
+    pytest.param("by handle", marks=slow),
+    pytest.param("two epochs", marks=slow),
+    pytest.param("not serialisable", marks=slow),
+    pytest.param("saved by the script", marks=slow),
+    pytest.param("generator", marks=slow),
+    pytest.param("cursor", marks=slow),
+]
+
+
+def logs(cluster):
+    return "\n".join(
+        re.findall(r"resilient_tf: .*", "".join(each.log for each in cluster.result().tasks.values()))
+    )
+
+
+def off_by(cluster, epochs=1):
+    return max(map(sum, tally(cluster, epochs)))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_position_outlives_each_fault(make_cluster, kind):
+    cluster = make_cluster()
+    one_epoch.start(cluster, kind, pauses=(0.03, 0.03))
+    wait_for_batches(cluster, 20)
+    wait_for_snapshot(cluster)
+    for fault in ("ps:1", "worker:1", "reset", "worker:0", "ps:0"):
+        cluster.reset("ps:1", seconds=0.3) if fault == "reset" else cluster.restart(fault)
+        wait_for_batches(cluster, 5)
+    result = cluster.wait()
+    assert len(result.faults) == 5 and result.steps_lost
+    # One batch for each fault, and two where the script's own cursor moves before the update.
+    assert off_by(cluster, 2 if kind == "two epochs" else 1) <= (10 if kind == "cursor" else 5), logs(cluster)
+
+
+def test_the_log_and_the_events_give_a_true_bound(make_cluster):
+    cluster = make_cluster()
+    one_epoch.start(cluster, "one-shot")
+    wait_for_batches(cluster, 20)
+    wait_for_snapshot(cluster)
+    cluster.restart("ps:1")
+    result = cluster.wait()
+    for index, (repeated, skipped) in enumerate(tally(cluster)):
+        said = re.search(r"recovered in .*at most (\d) batch(es)? repeated\.", result[f"worker:{index}"].log)
+        assert said and repeated <= int(said[1]) <= 3 and not skipped, logs(cluster)
+    assert sum(map(sum, tally(cluster))) <= result.batches_repeated <= 6 and result.batches_skipped == 0
+
+
+def stop_half_way(cluster, kind="one-shot", **settings):
+    one_epoch.start(cluster, kind, **settings)
+    wait_for_batches(cluster, 60)
+    cluster.terminate("worker:0")
+    assert cluster.wait_for_exit("worker:0").status == 143
+    cluster.stop()
+    return max(cluster.shared.glob("run/.resilient_tf.*.positions"), key=lambda path: path.stat().st_mtime_ns)
+
+
+@pytest.mark.parametrize("kind", ["one-shot", pytest.param("queue runners", marks=slow)])
+def test_a_job_that_is_stopped_whole_resumes_its_input(make_cluster, kind):
+    cluster = make_cluster()
+    stop_half_way(cluster, kind)
+    one_epoch.start(cluster, kind)
+    assert max(cluster.wait().values.values()) <= BATCHES - 59
+    assert off_by(cluster) <= 1, logs(cluster)
+
+
+@slow
+@pytest.mark.parametrize("change", ["damaged", "foreign", "other files", "turned off"])
+def test_a_position_that_is_not_this_inputs_is_not_applied(make_cluster, change):
+    cluster = make_cluster()
+    path = stop_half_way(cluster)
+    stored = bytearray(path.read_bytes())
+    if change == "other files":
+        one_epoch.write_files(cluster.shared, 2, offset=7)
+    elif change != "turned off":
+        stored[len(stored) // 2 if change == "damaged" else 0] ^= 1
+        path.write_bytes(stored)
+    one_epoch.start(
+        cluster, "one-shot", pauses=(0, 0), options={"keep_input_position": change != "turned off"}
+    )
+    result = cluster.wait()
+    assert list(result.values.values()) == [BATCHES, BATCHES]
+    warning = "starts over, because" if change == "other files" else "are not applied, because"
+    assert result["worker:0"].log.count(warning) == (change != "turned off")
+
+
+@slow
+def test_the_positions_of_a_finished_run_are_not_for_the_next(make_cluster):
+    cluster = make_cluster()
+    one_epoch.start(cluster, "one-shot", most_steps=120)
+    cluster.wait()
+    assert not list(cluster.shared.glob("run/.resilient_tf.*.positions"))
+    one_epoch.start(cluster, "one-shot", pauses=(0, 0))
+    assert list(cluster.wait().values.values()) == [BATCHES, BATCHES]
+
+
+def test_a_loop_that_feeds_follows_its_position(make_cluster):
+    cluster = make_cluster()
+    one_epoch.start(cluster, "feeds", pauses=(0.03, 0.005))
+    wait_for_batches(cluster, 20)
+    cluster.restart("worker:1")
+    wait_for_snapshot(cluster)
+    wait_for_batches(cluster, 10, ["worker:0"])
+    cluster.restart("ps:1")
+    assert cluster.wait().steps_lost
+    assert off_by(cluster) <= 3, logs(cluster)
+
+
+@pytest.mark.parametrize("wrapper", ["monitored", "supervisor"])
+def test_the_last_checkpoint_waits_for_the_other_workers_input(make_cluster, wrapper):
+    cluster = make_cluster()
+    one_epoch.start(cluster, "one-shot", wrapper, pauses=(0, 0.015))
+    result = cluster.wait()
+    last_steps = [
+        max(step.ended for step in result.steps if step.task == f"worker:{each}") for each in (0, 1)
+    ]
+    assert last_steps[0] < last_steps[1] and off_by(cluster) == 0
+
+
+@slow
+def test_a_chief_that_the_script_stops_does_not_wait(make_cluster):
+    cluster = make_cluster()
+    one_epoch.start(cluster, "one-shot", pauses=(0, 1), most_steps=100)
+    assert cluster.wait_for_exit("worker:0").status == 0
+    assert cluster.result()["worker:1"].status is None
+
+
+def test_the_work_of_a_worker_that_has_left_outlives_a_server(make_cluster):
+    cluster = make_cluster()
+    one_epoch.start(cluster, "one-shot", pauses=(0.02, 0), options={"snapshot_budget": 1e-4})
+    assert cluster.wait_for_exit("worker:1").status == 0
+    cluster.restart("ps:1")
+    assert "went back to" in cluster.wait()["worker:0"].log
+    assert tally(cluster)[1] == (0, 0)
