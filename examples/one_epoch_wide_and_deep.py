@@ -1,6 +1,6 @@
 """A wide-and-deep Estimator that trains for one epoch on TFRecord files, each worker on its own.
 
-It needs TensorFlow 2.15 or earlier, and takes its cluster from TF_CONFIG. Write the files first, with --prepare.
+It needs TensorFlow 2.15 or earlier, and takes its cluster from TF_CONFIG. --prepare writes the files.
 The variable `seen` counts each record's id, so the last checkpoint shows what was trained on.
 """
 

@@ -13,6 +13,7 @@ from resilient_tf.testing import Result
 
 MOST_WORK_LOST_SECS = 5.0
 _MOST_GAP_CHANGE = 10
+_MOST_BATCHES = 3
 _MOST_GROWTH = {"threads": 60, "descriptors": 40, "MiB of memory": 200}
 _MOST_SCRATCH_BYTES = 4 * 2**20
 
@@ -34,10 +35,20 @@ def check_losses(before: Result, after: Result, ps_killed: bool, floor: int) -> 
     require(
         lowest >= floor, "A lost PS costs seconds", f"it went back to step {lowest}, and {floor} was safe"
     )
-    gaps = [report["gap"] for report in after["worker:0"].reports]
-    known = max(1, len(before["worker:0"].reports))
+    gaps = _reported(after, "worker:0", "gap")
+    known = max(1, len(_reported(before, "worker:0", "gap")))
     change = max((abs(later - earlier) for earlier, later in zip(gaps[known - 1 :], gaps[known:])), default=0)
     require(change <= _MOST_GAP_CHANGE, "All PS tasks return together", f"they moved {change} steps apart")
+
+
+def check_records(before: Result, after: Result, faults: int) -> None:
+    for task in ("worker:0", "worker:1"):
+        more = _reported(after, task, "miscounted")[-1] - _reported(before, task, "miscounted")[-1]
+        require(more <= _MOST_BATCHES * faults, "Every record once", f"{task} repeated or missed {more:g}")
+
+
+def _reported(result: Result, task: str, name: str) -> list[float]:
+    return [report[name] for report in result[task].reports if name in report]
 
 
 def read_with_stock(directory: Path) -> int:

@@ -54,6 +54,7 @@ class Player:
         after = self._await_steps()
         ps_killed = any(blow.kind == "kill" and blow.task.startswith("ps") for blow in blows)
         checks.check_losses(before, after, ps_killed, self._floor(before))
+        checks.check_records(before, after, len(blows))
         self._check_terminations(blows, before, after)
         self._resources.check(after, self._cluster.disk(_CHIEF) / "tmp")
 

@@ -12,6 +12,8 @@ from ..job import Job
 from ..training import Training
 from . import store
 
+_RECORDS = 30_000
+
 
 def train(task: Task, job: Job, outage_file: str, bug_file: str) -> None:
     store.register(outage_file)
@@ -24,8 +26,16 @@ def train(task: Task, job: Job, outage_file: str, bug_file: str) -> None:
     with tf.device(f"/job:worker/task:{task.index}"):
         divisor = tf.placeholder(tf.float32, [])
         checked = tf.check_numerics(1 / divisor, "planted by the soak")
+        number = tf.data.make_one_shot_iterator(tf.data.Dataset.range(_RECORDS)).get_next()
+    with tf.device("/job:ps/task:1"):
+        seen = [tf.get_variable(f"seen_{each}", initializer=tf.zeros([_RECORDS])) for each in range(2)][
+            task.index
+        ]
+        counts = tf.scatter_add(seen, number, 1.0)[: number + 1]
+        miscounted = tf.reduce_sum(tf.abs(counts - 1))
     training = Training(task, job)
     gaps: list[int] = []
+    told: list[float] = []
 
     def step(sess: Any) -> bool:
         if not task.is_chief and os.path.exists(bug_file):
@@ -34,6 +44,10 @@ def train(task: Task, job: Job, outage_file: str, bug_file: str) -> None:
         if gaps != [one - other]:
             gaps[:] = [one - other]
             task.report(gap=one - other)
+        off_by = [float(sess.run(miscounted))]
+        if told != off_by:
+            told[:] = off_by
+            task.report(miscounted=told[0])
         return training.step(sess)
 
     training.run(step)

@@ -33,9 +33,7 @@ def main() -> int:
         print(f"{seed:4} {'DIFFERS' if differences else 'agrees '} {choices}", flush=True)
         for difference in [*differences, *(f"allowed: {each}" for each in allowed)]:
             print(f"       {difference}", flush=True)
-    print(
-        f"{args.count - disagreeing} of {args.count} agree, {in_part} of them but for part of a step or a few batches."
-    )
+    print(f"{args.count - disagreeing} of {args.count} agree, {in_part} of them within what is allowed.")
     return 1 if disagreeing else 0
 
 

@@ -36,7 +36,7 @@ class Ending:
     log: str = dataclasses.field(compare=False, repr=False)
 
     def differences_from(self, stock: Ending, slack: float = 0.0, batches: int = 0) -> list[str]:
-        """`slack` is how many steps' worth of its update a value may be off by, and `batches` how many ids."""
+        """`slack` is how many steps' update a value may be off by, and `batches` how many ids."""
         if self.status != stock.status:
             return [f"the chief's status is {self.status}"]
         # A step adds `frozen` to each weight, and a record to each of the others.

@@ -102,7 +102,7 @@ class Tokens:
                 connection.run_side(self._graph, ops.put, {self._step: step})
 
     def make_room(self, connection: Connection, queues: list[SharedQueue]) -> None:
-        """Takes a token from each full queue among those that a waiter signals. Their owners may have left."""
+        """Takes a token from each full queue that a waiter signals. Its owner may have left."""
         for queue in queues:
             ops, capacity = self._queues[queue], queue.op.get_attr("capacity")
             if 0 < capacity <= connection.run_side(self._graph, ops.size):

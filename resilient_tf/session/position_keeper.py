@@ -46,8 +46,10 @@ class PositionKeeper:
             self._capture_secs = time.monotonic() - began
         # Unless all were held, one more step may have been under way.
         margin = beside_steps and not (is_held and self._capture_secs < HOLD_SECS)
+        # Only a lone worker's capture falls between two steps.
+        least = int(beside_steps or len(Count.STAGE.among(before)) > 1)
         doubts = {
-            Count.DOUBT.beside(key): max(count - before.get(key, 0) + margin, int(beside_steps))
+            Count.DOUBT.beside(key): max(count - before.get(key, 0) + margin, least)
             for key, count in Count.TAKEN.among(after).items()
         }
         return Positions({**_lasting(before), **doubts}, records).encode()

@@ -43,7 +43,7 @@ class Outcome:
     """The checkpoint directory."""
     logs: str = dataclasses.field(default="", repr=False)
     batches_repeated: int | None = None
-    """Counted on the servers for the drill's own job, and for a script the most that its tasks have told of."""
+    """Counted on the servers for the drill's own job. For a script, the most that its tasks told of."""
     batches_skipped: int | None = None
 
 
