@@ -380,7 +380,7 @@ def let_take_over_buffer(assignment: Any) -> None:
 
 def function_names(node: Any) -> Iterator[str]:
     """The functions that a NodeDef calls."""
-    for attribute in node.attr.values():
+    for attribute in map(node.attr.get, sorted(node.attr)):
         if attribute.HasField("func"):
             yield attribute.func.name
         elif attribute.HasField("list"):

@@ -66,6 +66,7 @@ def stop_half_way(cluster, kind="one-shot", **settings):
     cluster.terminate("worker:0")
     assert cluster.wait_for_exit("worker:0").status == 143
     cluster.stop()
+    cluster.wipe("worker:0")
     return max(cluster.shared.glob("run/.resilient_tf.*.positions"), key=lambda path: path.stat().st_mtime_ns)
 
 
