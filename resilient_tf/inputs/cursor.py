@@ -311,7 +311,7 @@ class Cursor:
             if failure is not None:
                 current.update(state=b"", state_at=0, sample="")
                 current.state_due = None
-                self._stop_short(current, failure)
+                self._stop_short(current, failure, repeats=not current.recipe.may_be_stream)
         self._skip(connection, current)
 
     def _rewind(self, connection: Connection, current: _Pass) -> str | None:
@@ -367,15 +367,15 @@ class Cursor:
             since, offset = rate_since = rate_since or (time.monotonic(), self._offset)
             spent, left = time.monotonic() - since, wanted - self._offset
             if spent > min(_SAMPLING_SECS, limit) and spent * left > limit * (self._offset - offset):
-                self._stop_short(current, "reading up to it would take longer than max_skip_secs")
+                self._stop_short(current, "reading up to it would take longer than max_skip_secs", repeats=True)
                 return
             reminder.remind(f"{self.pipeline.name} to skip {left:,} more of {wanted - first:,} batches")
         self._shift(current, wanted - self._offset)
 
-    def _stop_short(self, current: _Pass, reason: str) -> None:
+    def _stop_short(self, current: _Pass, reason: str, repeats: bool) -> None:
         short = self._taken - current.position.start - self._offset
         self._shift(current, short)
-        repeated = None if current.recipe.may_be_stream or short < 0 else short
+        repeated = short if repeats and short >= 0 else None
         self._setting.lost(
             f"{self.pipeline.name} does not get back to its position, because {reason}", repeated
         )

@@ -137,6 +137,17 @@ def test_a_peer_that_never_comes_is_named_with_the_blocking_op(make_cluster):
         assert any(text in line for line in ended.log.splitlines() if "WARNING" in line)
 
 
+def _count_own_steps(task):
+    train_op = build(task, coupling="barrier")["train_op"]
+    supervisor = rtf.Supervisor(is_chief=task.is_chief, logdir="checkpoints")
+    with supervisor.managed_session(task.master) as sess:
+        return len([sess.run(train_op) for _ in range(15 if task.is_chief else 10)])
+
+
+def test_a_loop_that_counts_its_steps_outlasts_a_peer_whose_barrier_queue_is_full(cluster):
+    assert cluster.run(_count_own_steps).values == {"worker:0": 15, "worker:1": 10}
+
+
 @pytest.mark.parametrize("job", JOBS)
 def test_when_a_worker_runs_out_of_data_the_chief_saves_and_all_exit(cluster, job):
     result = cluster.run(train, (FOREVER, {**job, "own_steps": {"worker:1": 15}}))

@@ -50,6 +50,18 @@ def test_euler_keeps_its_count_of_finished_workers(cluster, counter):
     assert saved(cluster.disk("worker:0") / "ckpt", "embeddings").shape == (100, 8)
 
 
+@pytest.mark.parametrize("counter", ["local", pytest.param("global", marks=slow)])
+def test_eulers_count_of_finished_workers_outlives_its_server(cluster, counter):
+    cluster.start(
+        example("euler", "--steps=1200", f"--counter={counter}"), env={"RESILIENT_TF_SNAPSHOT_BUDGET": 1e-4}
+    )
+    cluster.wait_for_log("worker:1", "finished as number 1")
+    for server in ("ps:0", "ps:1"):
+        cluster.restart(server)
+    result = cluster.wait()
+    assert "finished as number 2" in result["worker:0"].log and result.steps_lost
+
+
 def _pretrain(directory):
     with tf.Graph().as_default(), tf.Session() as sess:
         sess.run(tf.get_variable("backbone", initializer=[[50.0]] * 4).initializer)

@@ -1,12 +1,17 @@
 """Every record is trained on once, whatever fails. The servers count each record's id."""
 
+import contextlib
 import re
 
 import pytest
 
+import resilient_tf as rtf
+from resilient_tf.runtime.compat import tf
+from resilient_tf.session import snapshotter
+
 from . import one_epoch
 from .one_epoch import BATCHES, tally, wait_for_batches
-from .programs import wait_for_snapshot
+from .programs import build, struck_by, wait_for_snapshot, wait_for_strike
 
 slow = pytest.mark.slow
 KINDS = [
@@ -147,3 +152,63 @@ def test_the_work_of_a_worker_that_has_left_outlives_a_server(make_cluster):
     cluster.restart("ps:1")
     assert "went back to" in cluster.wait()["worker:0"].log
     assert tally(cluster)[1] == (0, 0)
+
+
+def _epoch_by_epoch(task):
+    """A server is lost in the second epoch, and the last snapshot is from the first."""
+    snapshotter.Snapshotter.is_due = lambda _: False
+    with tf.device("/job:ps/task:1"):
+        step, seen = tf.train.get_or_create_global_step(), tf.get_variable("seen", initializer=[0.0] * 20)
+    with tf.device("/job:worker/task:0"):
+        first = tf.placeholder(tf.int64, [])
+        iterator = tf.data.make_initializable_iterator(tf.data.Dataset.range(first, first + 10))
+        number = iterator.get_next()
+    train_op, made = tf.group(tf.scatter_add(seen, number, 1.0), step.assign_add(1)), 0
+    with rtf.ResilientMonitoredSession(task.master, True, "run", save_checkpoint_steps=8) as sess:
+        for value in (0, 10):
+            sess.run(iterator.initializer, {first: value})
+            with contextlib.suppress(tf.errors.OutOfRangeError):
+                while True:
+                    sess.run(train_op)
+                    made += 1
+                    if made == 13:
+                        wait_for_strike(task)
+        return made, sess.run(seen)
+
+
+def test_a_rollback_into_the_epoch_before_finishes_that_one_first(make_cluster):
+    cluster = make_cluster(workers=1)
+    cluster.start(_epoch_by_epoch)
+    made, seen = struck_by(cluster, lambda: cluster.restart("ps:1")).wait()["worker:0"].value
+    assert made == 25 and seen == [1] * 20
+
+
+class _CountCalls(tf.train.SessionRunHook):
+    def __init__(self):
+        self.calls = []
+
+    def after_create_session(self, session, coord):
+        self.calls.append("session")
+
+    def before_run(self, context):
+        self.calls.append("before")
+
+    def after_run(self, context, values):
+        self.calls.append("after")
+
+
+def _lose_a_server_under_a_hook(task):
+    train_op, hook = build(task)["train_op"], _CountCalls()
+    with rtf.ResilientMonitoredSession(task.master, hooks=[hook]) as sess:
+        sess.run(train_op)
+        task.report("waiting")
+        while hook.calls.count("session") == 1 or hook.calls[-2:] != ["before", "after"]:
+            sess.run(train_op)
+    return hook.calls
+
+
+def test_hooks_get_before_run_again_in_a_new_session(make_cluster):
+    cluster = make_cluster(workers=1)
+    cluster.start(_lose_a_server_under_a_hook)
+    calls = struck_by(cluster, lambda: cluster.restart("ps:1")).wait()["worker:0"].value
+    assert calls[-3:] == ["session", "before", "after"]
