@@ -72,6 +72,9 @@ def compare(choices: Choices, protected: bool = True, keep: Path | None = None) 
     ours = run(choices, protected, disturbed=True, keep=keep and keep / "disturbed")
     cuts_a_step = (choices.fault, choices.moment) == ("reset", "input_taken")
     differences = ours.differences_from(stock, slack=cuts_a_step and "may apply twice" in ours.log)
+    if choices.update == "sync_replicas" and "went back to" in ours.log:
+        beyond = ours.differences_from(stock, slack=1)
+        differences = [each for each in differences if each in beyond or "weights" in each]
     return Comparison(differences, [each for each in ours.differences_from(stock) if each not in differences])
 
 

@@ -71,6 +71,7 @@ class LocalSetUp:
                 self._initialise(connection, outcome)
                 if self._state.now.start is not None:
                     self._catch_up(connection, outcome)
+                self._set_local_steps(connection, self._progress.step)
                 return
             if is_new:
                 self._replay(connection)
@@ -118,7 +119,6 @@ class LocalSetUp:
             self._progress.go_back(step, state.load, outcome.previous_step)
         else:
             self._progress.step = step
-        self._set_local_steps(connection, step)
 
     def _replay(self, connection: Connection) -> None:
         caller = Caller(Kind.SET_UP, connection, self._guard)

@@ -19,6 +19,7 @@ SAMPLE = [
         fault="killed_server",
         moment="last_save",
     ),
+    Choices("supervisor", "sync_replicas", fault="killed_chief"),
     Choices(has_metric=True, local_state="server", input="staging_area", fault="killed_server"),
     Choices("supervisor", "callable", local_state="worker", set_up="by_hand", fault="killed_server"),
 ]
