@@ -367,7 +367,9 @@ class Cursor:
             since, offset = rate_since = rate_since or (time.monotonic(), self._offset)
             spent, left = time.monotonic() - since, wanted - self._offset
             if spent > min(_SAMPLING_SECS, limit) and spent * left > limit * (self._offset - offset):
-                self._stop_short(current, "reading up to it would take longer than max_skip_secs", repeats=True)
+                self._stop_short(
+                    current, "reading up to it would take longer than max_skip_secs", repeats=True
+                )
                 return
             reminder.remind(f"{self.pipeline.name} to skip {left:,} more of {wanted - first:,} batches")
         self._shift(current, wanted - self._offset)
