@@ -31,6 +31,8 @@ class Producer:
         items = items.op.inputs[0] if self._counter is not None else items
         self._shuffles = items.op.type == "RandomShuffle" and not items.op.get_attr("seed2")
         self._items = items.op.inputs[0] if self._shuffles else items
+        self.is_plain = self._counter is None and not self._shuffles
+        """Whether it repeats itself with no help."""
         self._session: Any = None
         self._epochs = self._counted = 0
 
@@ -142,5 +144,8 @@ class QueueRunners:
             queue = graphs.source_of(runner.queue.queue_ref)
             self.enqueues.setdefault(queue, []).extend(map(graphs.op_of, runner.enqueue_ops))
         self.producers = {
-            op: Producer(op) for ops in self.enqueues.values() for op in ops if Producer.is_one(op)
+            op: Producer(op)
+            for ops in self.enqueues.values()
+            for op in ops
+            if len(ops) == 1 and Producer.is_one(op)
         }

@@ -36,38 +36,45 @@ class _Ops:
 
 
 class PositionTables:
-    def __init__(self, copy: GraphCopy, host: str) -> None:
+    def __init__(self, copy: GraphCopy, host: str, in_process: bool) -> None:
         self._copy, self._device = copy, f"{host}/device:CPU:0"
-        with copy.adding(), tf.device(self._device):
+        # TensorFlow prepares each new run of the user's graph in time that grows with the graph.
+        self._graph = None if in_process else tf.Graph()
+        with self._graph.as_default() if self._graph else copy.adding(), tf.device(self._device):
             self._counts = _Ops("counts", tf.constant(0, tf.int64))
             self._records = _Ops("positions", tf.constant(""))
 
     def read(self, connection: Connection, *keys: int) -> list[int]:
-        return list(connection.run_added(self._counts.find, {self._counts.keys: keys}).tolist())
+        return list(self._run(connection, self._counts.find, {self._counts.keys: keys}).tolist())
 
     def write(self, connection: Connection, counts: Mapping[int, int]) -> None:
-        connection.run_added(self._counts.insert, self._counts.feeds(counts))
+        self._run(connection, self._counts.insert, self._counts.feeds(counts))
 
     def all_counts(self, connection: Connection) -> dict[int, int]:
-        keys, values = connection.run_added(self._counts.export)
+        keys, values = self._run(connection, self._counts.export)
         return dict(zip(keys.tolist(), values.tolist()))
 
     def all_records(self, connection: Connection) -> dict[int, bytes]:
-        keys, values = connection.run_added(self._records.export)
+        keys, values = self._run(connection, self._records.export)
         return dict(zip(keys.tolist(), values))
 
     def positions(self, connection: Connection, keys: Sequence[int]) -> list[Position | None]:
         return list(
-            map(Position.decode, connection.run_added(self._records.find, {self._records.keys: keys}))
+            map(Position.decode, self._run(connection, self._records.find, {self._records.keys: keys}))
         )
 
     def publish(self, connection: Connection, key: int, position: Position, taken: int) -> None:
         feeds = {**self._records.feeds({key: position.encode()}), **self._counts.feeds({key: taken})}
-        connection.run_added([self._records.insert, self._counts.insert], feeds)
+        self._run(connection, [self._records.insert, self._counts.insert], feeds)
 
     def replace(self, connection: Connection, positions: Positions) -> None:
         feeds = {**self._counts.feeds(positions.counts), **self._records.feeds(positions.records)}
-        connection.run_added([self._counts.replace, self._records.replace], feeds)
+        self._run(connection, [self._counts.replace, self._records.replace], feeds)
+
+    def _run(self, connection: Connection, fetches: Any, feeds: Any = None) -> Any:
+        if self._graph is None:
+            return connection.run_added(fetches, feeds)
+        return connection.run_side(self._graph, fetches, feeds)
 
     def counter(self, amounts: Mapping[int, int], after: Iterable[Any]) -> Any:
         """A tensor that adds to these counts once the user's ops `after` have run.

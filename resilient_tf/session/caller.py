@@ -33,8 +33,8 @@ class Caller:
     """For a monitored session's own run: the connection on which its hooks' `before_run` began."""
 
 
-class HooksMissedRecovery(Exception):
-    """There is a new session, so `before_run` is due again, as it would be on stock."""
+class HooksMissedRecovery(BaseException):
+    """There is a new session, so `before_run` is due again, as on stock. No `also_retry` may catch it."""
 
 
 SCRIPT, BACKGROUND = Caller(Kind.SCRIPT), Caller(Kind.BACKGROUND)

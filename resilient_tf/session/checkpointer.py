@@ -266,7 +266,7 @@ class Checkpointer:
         save = dataclasses.replace(save, step=self._true_step(save.step, snapshot.step))
 
         def write(commit: Commit) -> str:
-            positions = None if self._keeper.is_finished else snapshot.read_positions()
+            positions = snapshot.read_positions() if self._takes_positions(save) else None
             return save.directory.commit(snapshot.model, dataclasses.replace(commit, positions=positions))
 
         return self._queue(save, urgency, snapshot.serial, snapshot.step, snapshot.finite, write)
@@ -284,7 +284,7 @@ class Checkpointer:
 
                 records = self._keeper.read_records(connection)
                 positions = self._keeper.capture(connection, records, fetch, self._snapshotter.streams)
-                return None if self._keeper.is_finished else positions
+                return positions if self._takes_positions(save) else None
 
             held = None if step is None else int(connection.run_on(step.graph, step))
             named = dataclasses.replace(save, step=self._true_step(save.step, held))
@@ -324,6 +324,9 @@ class Checkpointer:
         return self._managers.of(save.directory).save(
             Request(save.name, serial, save, urgency, is_whole, write)
         )
+
+    def _takes_positions(self, save: Save) -> bool:
+        return save.directory is self._job.plan.directory and not self._keeper.is_finished
 
     def _is_whole(self, save: Save) -> bool:
         return save.write_state and self._contents.is_like_ours(save.saver)

@@ -24,7 +24,7 @@ class QueueOps:
             if op.type.startswith("QueueClose") and self._is_stale(queue, real):
                 return
             try:
-                if runners is not None and op in runners.producers:
+                if runners is not None and op in runners.producers and not runners.producers[op].is_plain:
                     return runners.producers[op].run(real, runners.seed)
                 if made[0] is not real:
                     made[:] = real, real.make_callable(op)

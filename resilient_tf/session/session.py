@@ -277,7 +277,7 @@ class ResilientSession(compat.ForwardingSession):
                 roles.confirm(markers, connection, state.now.marker)
 
         self._reporter = reporter = Reporter(job, state, markers, progress)
-        tables = PositionTables(job.copy, job.placement.hosts[0]) if job.copy else None
+        tables = PositionTables(job.copy, job.placement.hosts[0], job.in_process) if job.copy else None
         self._tracker = tracker = InputTracker(job, tables, reporter.lost_position) if tables else None
         self._keeper = keeper = PositionKeeper(tables if job.owns_run else None)
         self._queue_ops = QueueOps(tracker.runners if tracker else None, plan.is_stopping)
