@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import itertools
 import sys
 import time
 from typing import Any, Callable, Iterator
@@ -22,13 +21,13 @@ from ..cluster.peers import Peers
 from ..cluster.tokens import Tokens
 from ..errors import RecoveryFailedError
 from ..inputs.tables import PositionTables
-from ..log import Warnings, logger, one_line
+from ..log import logger
 from ..recovery import roles
 from ..recovery.chief import Chief
 from ..recovery.controller import Controller
 from ..recovery.endings import FINISHED, Ending
 from ..recovery.event_queue import EventQueue
-from ..recovery.state import Outcome, Phase, SharedState
+from ..recovery.state import Outcome, SharedState
 from ..recovery.worker import Patience, Worker
 from ..runtime import compat, graphs
 from ..runtime.compat import tf
@@ -40,10 +39,9 @@ from ..snapshots.spool_store import SpoolStore, clear_debris
 from .blocked_runs import BlockedRuns
 from .caller import BACKGROUND, SCRIPT, Callbacks, Caller, HooksMissedRecovery, Kind
 from .checkpointer import Checkpointer
-from .classify import Meaning, classify
 from .connector import Connector
 from .departure import Departure
-from .dispatcher import TICK_SECS, Dispatcher
+from .dispatcher import Dispatcher
 from .health_monitor import HealthMonitor
 from .input_tracker import InputTracker
 from .job import Job
@@ -61,12 +59,12 @@ from .restores import Restores
 from .runner import Runner
 from .saves import Saves
 from .shutdown import Shutdown, ending_for
+from .snapshot_loop import take_snapshots
 from .snapshotter import Snapshotter
 
 # The terms of the chiefs that this process has been, and has worked with. A script may open many sessions.
 _own_terms: set[int] = set()
 _joined_terms: set[int] = set()
-_TICKS_PER_POLL = 3
 _FAULTS = RecoveryFailedError, tf.errors.AbortedError, tf.errors.UnavailableError
 
 
@@ -101,7 +99,8 @@ class ResilientSession(compat.ForwardingSession):
         cost = self._tracker.cost(is_new_session=True, repeats_step=False) if self._tracker else None
         self._reporter.started(outcome, time.monotonic() - began, cost)
         if job.owns_run:
-            spawn("snapshots", self._take_snapshots)
+            parts = self._state, self._events, self._snapshotter, self._reporter, self._shutdown.begun
+            spawn("snapshots", lambda: take_snapshots(job, *parts))
 
     # tf.Session
 
@@ -429,32 +428,6 @@ class ResilientSession(compat.ForwardingSession):
             if job.model.trains:
                 clear_debris(directory.local_path)
         return outcome
-
-    def _take_snapshots(self) -> None:
-        snapshotter, warnings, failures = self._snapshotter, Warnings(), 0
-        # Scripts save as soon as their session is open, and that capture is a snapshot too.
-        snapshotter.postpone()
-        for tick in itertools.count():
-            if self._shutdown.begun.wait(TICK_SECS) or self._events.failure is not None:
-                return
-            seen = self._state.now
-            if seen.phase is not Phase.RUNNING:
-                continue
-            self._reporter.progress(snapshotter.age_secs())
-            try:
-                if (seen.workers or len(self._job.topology.workers) > 1) and tick % _TICKS_PER_POLL == 0:
-                    snapshotter.answer_requests(seen.connection)
-                if snapshotter.is_due():
-                    snapshotter.take(seen.connection)
-                    failures = 0
-            except Exception as error:
-                meaning = classify(error, self._job.options.retry)
-                if meaning is Meaning.BUG:
-                    warnings.once("bug", f"A snapshot failed ({one_line(error)}). Training goes on.")
-                # The heartbeat meets the same fault, unless only the capture's fetches are broken.
-                failures = failures + 1 if meaning is Meaning.TRANSPORT and self._state.now is seen else 0
-                if failures > 1:
-                    self._events.post_fault(seen, ConnectionLost(one_line(error), needs_new_session=True))
 
     def _rejoin_inputs(self, connection: Connection, outcome: Outcome) -> None:
         if self._tracker is not None:
