@@ -75,7 +75,8 @@ class Cursor:
         self._stored: Position | None = None
         """What an earlier process has left, for the first pass."""
         self._taken = self._before_rollback = 0
-        self.start, self.will_end = Start(), False
+        self.start, self.will_end, self.passes_begun = Start(), False, 0
+        self._uncounted: str | None = None
         self._connection: Connection | None = None
         self._open: _Pass | None = None
         """The pass that the real pipeline is in, if that is known, and `_offset` is how far."""
@@ -95,11 +96,18 @@ class Cursor:
         """An initialiser has run. After a fault, that only sets up again what was there."""
         with self._preparing:
             if not is_recovery:
-                self._next = start
+                self._next, self._uncounted = start, None
                 if self._open is not None:
                     del self._passes[self._passes.index(self._open) + 1 :]
                     self._before_rollback = 0
             self._open, self._offset = None, 0
+
+    def note_uncounted(self, reason: str) -> None:
+        """A run has taken batches in a way that cannot be counted, so this pass is left alone."""
+        with self._preparing:
+            self._uncounted = reason
+            if self._next is None:
+                self.why_not_kept, self._passes, self._open = reason, [], None
 
     def rejoin(
         self, connection: Connection, stored: Position | None, taken: int | None, doubt: int
@@ -219,10 +227,10 @@ class Cursor:
 
     def _begin_pass(self, connection: Connection, start: Start) -> None:
         pipeline, last = self.pipeline, self._passes[-1] if self._passes else None
-        self.why_not_kept = pipeline.why_not_kept(start)
+        self.why_not_kept = self._uncounted or pipeline.why_not_kept(start)
         self.start, self.will_end = start, not pipeline.recipe(start).is_endless
         if self.why_not_kept is not None:
-            self._passes, self._next = [], None
+            self._passes, self._next, self.passes_begun = [], None, self.passes_begun + 1
             return
         before = last.position if last else self._stored
         # After a rollback, the count is still in a pass that has to be finished first.
@@ -239,22 +247,19 @@ class Cursor:
             assert self._stored is not None
             new.position = dataclasses.replace(self._stored, session=self._setting.session)
             logger.info(
-                "%s resumes %s after batch %d.",
-                self._setting.task,
+                "The input %s resumes after batch %d.",
                 pipeline.name,
                 self._taken - new.position.start,
             )
         else:
-            seed = 0 if is_hurried or (self._offset and pipeline.rewinds) else pipeline.seed_for(start)
-            new.update(seed=seed)
+            new.update(seed=pipeline.seed_for(start, not self._offset, connection))
             if begins_at == self._taken:
-                if seed and pipeline.rewinds:
-                    pipeline.restart(connection, start, seed)
                 self._open, self._taken = new, self._taken + self._offset
         self._is_unpublished |= bool(
             last is None or self._offset or last.position.fingerprint or new.position.fingerprint
         )
         self._passes, self._next = [*self._passes[1 - _MOST_PASSES :], new], None
+        self.passes_begun += 1
 
     def _is_continued_by(self, connection: Connection, new: _Pass) -> bool:
         stored, setting = self._stored, self._setting
@@ -271,7 +276,7 @@ class Cursor:
         return stored.fingerprint == new.position.fingerprint
 
     def _fingerprint(self, each: _Pass) -> str:
-        feeds, recipe = list((each.start.feeds or {}).values()), each.recipe
+        feeds, recipe = fingerprint.parts_of(each.start.feeds or {}), each.recipe
         files = fingerprint.of_files([*recipe.strings(), *feeds]) if recipe.reads_files else ""
         return fingerprint.of_values([recipe.digest, files, self._setting.workers, *feeds])
 

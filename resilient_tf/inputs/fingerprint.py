@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import hashlib
+import sys
 from concurrent import futures
-from typing import Any, Iterable, Sequence, TypeVar
+from typing import Any, Iterable, Mapping, Sequence, TypeVar
 
 import numpy as np
 
@@ -19,6 +20,15 @@ _END_BYTES = 4096
 _THREADS = 16
 
 
+def parts_of(feed_dict: Mapping[Any, Any]) -> list[Any]:
+    """The arrays. A key may be a nest of tensors, or a sparse or a ragged one."""
+    parts: list[Any] = []
+    for key, value in feed_dict.items():
+        is_plain = isinstance(key, (tf.Tensor, str))
+        parts += [value] if is_plain else tf.nest.flatten(value, expand_composites=True)
+    return parts
+
+
 def of_values(values: Iterable[Any]) -> str:
     digest = hashlib.sha256()
     for array in map(np.asarray, values):
@@ -28,7 +38,7 @@ def of_values(values: Iterable[Any]) -> str:
 
 def size_of(values: Iterable[Any]) -> int:
     arrays = map(np.asarray, values)
-    return sum(sum(map(len, each.flat)) if each.dtype == object else each.nbytes for each in arrays)
+    return sum(sum(map(sys.getsizeof, each.flat)) if each.dtype == object else each.nbytes for each in arrays)
 
 
 def of_files(values: Iterable[Any]) -> str:

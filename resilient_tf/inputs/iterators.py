@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import random
 import re
+import zlib
 from typing import Any
 
 from ..runtime import compat, graphs
@@ -22,6 +23,10 @@ _SEED_BITS = 62
 def new_seed() -> int:
     """The script may have seeded Python's own generator."""
     return random.SystemRandom().getrandbits(_SEED_BITS) + 1
+
+
+def is_random(op: Any) -> bool:
+    return bool(op.type.startswith("Random") and graphs.attribute(op, "seed2") == 0)
 
 
 class _Ops:
@@ -55,16 +60,17 @@ class IteratorPipeline(Pipeline):
         self._remakes: dict[int, Any] = {}
 
     def why_not_kept(self, start: Start) -> str | None:
+        if start.initialiser is not None and compat.is_in_control_flow(start.initialiser):
+            return "it is initialised in a loop or a branch"
         ops = self._ops_behind(start)
         variables = filter(None, map(self._model.variables.get, ops))
-        cursor = next((each for each in variables if each.dtype.is_integer and not each.local), None)
+        cursor = next((each for each in variables if each.dtype.is_integer), None)
         if cursor is not None:
             return f"it starts from {cursor.name}, so the script keeps the position"
         if any(map(_TAKES_ELSEWHERE.search, self.recipe(start).types)):
             return "it takes from another queue or iterator"
         for op in ops:
-            is_random = op.type.startswith("Random") and graphs.attribute(op, "seed2") == 0
-            if is_random or op in self._model.updates or op.type in ("PyFunc", "EagerPyFunc"):
+            if is_random(op) or op in self._model.updates or op.type in ("PyFunc", "EagerPyFunc"):
                 return f"{op.name} may give another result each time"
         return None
 
@@ -84,18 +90,30 @@ class IteratorPipeline(Pipeline):
         ops = self._ops
         return list(connection.run_added([ops.take, *(ops.batch if fetches else ())], owner=Owner.SCRIPT)[1:])
 
-    def seed_for(self, start: Start) -> int:
-        is_possible = start.initialiser is None or all(map(self.op.graph.is_feedable, self._seeds(start)))
-        return (
-            new_seed() if self.recipe(start).unseeded and is_possible and not self.is_saved_by_script else 0
-        )
+    def seed_for(self, start: Start, is_untouched: bool, connection: Connection) -> int:
+        if start.initialiser is not None or not (is_untouched and self._takes_seeds(start)):
+            return start.seed
+        seed = new_seed()
+        self.restart(connection, start, seed)
+        return seed
+
+    def seed_feeds(self, initialiser: Any, seed: int) -> dict[Any, int]:
+        """For the run of an initialiser. Running it a second time might give other data."""
+        start, graph = Start(initialiser), self.op.graph
+        if not (seed and self._takes_seeds(start)):
+            return {}
+        tensors = [graph.get_tensor_by_name(f"{name}:0") for name in self.recipe(start).unseeded]
+        if not all(map(graph.is_feedable, tensors)):
+            return {}
+        return {each: seed + zlib.crc32(each.name.encode()) for each in tensors}
 
     def restart(self, connection: Connection, start: Start, seed: int) -> None:
         if start.initialiser is None:
             connection.run_added(self._remake(seed), owner=Owner.SCRIPT)
         else:
-            seeds = {tensor: seed + index for index, tensor in enumerate(self._seeds(start))} if seed else {}
-            connection.run(start.initialiser, {**(start.feeds or {}), **seeds})
+            connection.run(
+                start.initialiser, {**self.seed_feeds(start.initialiser, seed), **(start.feeds or {})}
+            )
 
     def read_state(self, connection: Connection) -> bytes:
         return bytes(connection.run_added(self._ops.state, owner=Owner.SCRIPT))
@@ -119,8 +137,10 @@ class IteratorPipeline(Pipeline):
             else with_local_values(self._model, [start.initialiser.inputs[0].op])
         )
 
-    def _seeds(self, start: Start) -> list[Any]:
-        return [self.op.graph.get_tensor_by_name(f"{name}:0") for name in self.recipe(start).unseeded]
+    def _takes_seeds(self, start: Start) -> bool:
+        return (
+            bool(self.recipe(start).unseeded) and not self.is_saved_by_script and not self.why_not_kept(start)
+        )
 
     def _remake(self, seed: int) -> Any:
         """A one-shot iterator has no initialiser, but it can be given a dataset as any other can."""

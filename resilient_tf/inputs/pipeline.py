@@ -17,6 +17,8 @@ class Start(NamedTuple):
     feeds: Any = None
     by_script: bool = False
     """Whether the script's own code ran it, and not a hook or `local_init_op`."""
+    seed: int = 0
+    """What its shuffles were fed, if anything."""
 
 
 class Pipeline(abc.ABC):
@@ -38,8 +40,8 @@ class Pipeline(abc.ABC):
         """One batch. With `fetches`, it returns the parts that Python can hold."""
 
     @abc.abstractmethod
-    def seed_for(self, start: Start) -> int:
-        """What to seed a new pass with, or 0."""
+    def seed_for(self, start: Start, is_untouched: bool, connection: Connection) -> int:
+        """That of a new pass, or 0. A pipeline that nothing has taken from may still be given one."""
 
     def restart(self, connection: Connection, start: Start, seed: int) -> None:
         raise NotImplementedError

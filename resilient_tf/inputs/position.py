@@ -38,6 +38,8 @@ class Count(enum.IntEnum):
     """Of the run: whether the chief answers requests for snapshots."""
     UNKNOWN = 9
     """Of the run: the last load came with no positions."""
+    PASSES = 10
+    """Of a task: how many it has begun, or not many fewer."""
 
     def key(self, task: str = "", name: str = "") -> int:
         digest = hashlib.sha256(f"{task}\n{name}".encode()).digest()

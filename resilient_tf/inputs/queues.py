@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import zlib
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from ..runtime.compat import tf
 from ..runtime.connection import Connection
 from ..runtime.graph_copy import GraphCopy
 from ..runtime.model import Model, is_shared
-from .iterators import with_local_values
+from .iterators import is_random, with_local_values
 from .pipeline import Pipeline, Start
 from .recipe import Recipe
 
@@ -26,11 +27,14 @@ class Producer:
 
     def __init__(self, enqueue: Any) -> None:
         self._enqueue, items = enqueue, enqueue.inputs[1]
-        self._counter = next((op for op in items.op.control_inputs if op.type in _COUNTERS), None)
+        counters = [op for op in items.op.control_inputs if op.type in _COUNTERS]
+        is_counted = items.op.type == "Identity" and len(counters) == len(items.op.control_inputs) == 1
+        self._counter = counters[0] if is_counted else None
         self.limit = None if self._counter is None else int(self._counter.get_attr("limit"))
         items = items.op.inputs[0] if self._counter is not None else items
         self._shuffles = items.op.type == "RandomShuffle" and not items.op.get_attr("seed2")
         self._items = items.op.inputs[0] if self._shuffles else items
+        self.is_random = any(map(is_random, graphs.upstream([self._items.op])))
         self.is_plain = self._counter is None and not self._shuffles
         """Whether it repeats itself with no help."""
         self._session: Any = None
@@ -55,7 +59,8 @@ class Producer:
         self._count_epoch(session)
         items = session.run(self._items)
         if self._shuffles:
-            items = np.random.RandomState([*divmod(seed, 1 << 32), self._epochs]).permutation(items)
+            seeds = [*divmod(seed, 1 << 32), zlib.crc32(self._enqueue.name.encode()), self._epochs]
+            items = np.random.RandomState(seeds).permutation(items)
         session.run(self._enqueue, {self._enqueue.inputs[1]: items})
         self._epochs += session is self._session
 
@@ -99,6 +104,8 @@ class QueuePipeline(Pipeline):
             )
             if op.type == "Placeholder" or is_source or "GetNext" in op.type:
                 return f"it takes from {op.name}"
+        if any(each.is_random for each in self._producers()):
+            return "its list of files or items is drawn at random"
         return None if self._producers() else "it starts from no list of files or items"
 
     def recipe(self, start: Start) -> Recipe:
@@ -114,7 +121,7 @@ class QueuePipeline(Pipeline):
         connection.run(self.dequeue)
         return []
 
-    def seed_for(self, start: Start) -> int:
+    def seed_for(self, start: Start, is_untouched: bool, connection: Connection) -> int:
         return self._runners.seed
 
     def _producers(self) -> list[Producer]:

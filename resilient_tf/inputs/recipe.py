@@ -14,6 +14,7 @@ from ..runtime.compat import tf
 # Where the two seeds are among the inputs.
 _SEEDS = {r"Shuffle\w*Dataset": 2, r"(Experimental)?RandomDataset": 0, r"SamplingDataset": 2}
 _PYTHON = re.compile(r"PyFunc|EagerPyFunc")
+_MAPS = re.compile(r"(Parallel|Experimental)?Map")
 _FILES = re.compile(r"TFRecord|TextLine|FixedLength|CSV|ReaderRead|ReadFile|MatchingFiles")
 _BATCHES = re.compile(r"(Padded|Parallel|MapAnd|ExperimentalMapAnd)?BatchDataset")
 # Serialising these writes files, or takes all the data along.
@@ -32,7 +33,13 @@ class Recipe:
         self.reads_files = any(map(_FILES.search, self.types))
         self.unseeded = [node.name for node in _unseeded(nodes)]
         """The constants that leave a shuffle to chance. Given values, they fix it."""
-        self.is_exact = not any(_unseeded(each) for each in called) and not any(map(_is_sloppy, nodes))
+        choosing = _bodies([node for node in nodes if not _MAPS.match(node.op)], functions, set())
+        self.is_exact = not (
+            any(map(_unseeded, called))
+            or any(map(_is_sloppy, nodes))
+            or "RandomShuffle" in self.types
+            or any(node.op.startswith(("Random", "Multinomial")) for body in choosing for node in body)
+        )
         """Whether, once seeded, it gives its records in one order."""
         has_records = self.reads_files or "TensorSliceDataset" in self.types
         has_foreign_source = any("Dataset" in each and not hasattr(tf.raw_ops, each) for each in self.types)

@@ -15,8 +15,8 @@ _ITERATOR_CHORES = ("MakeIterator", "IteratorToStringHandle", "SerializeIterator
 class Takes(NamedTuple):
     by_source: dict[Any, list[Any]]
     """For each iterator or queue, the ops that take one batch each."""
-    uncounted: list[str]
-    """Why other input cannot be counted."""
+    uncounted: dict[Any, str]
+    """Why other input cannot be counted, by its op. `None` is an iterator that cannot be told."""
     ends: list[Any]
 
 
@@ -27,22 +27,27 @@ def find_takes(
     ops = graphs.reach(
         asked, lambda op: [*(each.op for each in op.inputs if each.name not in fed), *op.control_inputs]
     )
-    by_source, uncounted = collections.defaultdict(list), []
+    by_source: dict[Any, list[Any]] = collections.defaultdict(list)
+    uncounted: dict[Any, str] = {}
     for op in ops:
-        source = op.inputs[0].op if op.inputs else op
-        if source.type.startswith("IteratorFromStringHandle") and op.type.startswith(_TAKES):
+        source = graphs.source_of(op.inputs[0]) if op.type.startswith(_TAKES) else op
+        if source is not op and source.type.startswith("IteratorFromStringHandle"):
             source = iterator_behind(source.inputs[0])
+        hidden = f"{op.name} takes batches in a loop, a branch or a function"
         if op.type == "Unstage":
-            uncounted.append(f"what {op.name} holds is not recorded")
-        elif not op.type.startswith(_TAKES):
-            if op.type not in _ITERATOR_CHORES and any(each.op.type in TYPES for each in op.inputs):
-                uncounted.append(f"{op.name} takes batches in a loop, a branch or a function")
+            uncounted[op] = f"what {op.name} holds is not recorded"
+        elif source is op:
+            if op.type not in _ITERATOR_CHORES:
+                uncounted.update((each.op, hidden) for each in op.inputs if each.op.type in TYPES)
         elif source is None:
-            uncounted.append(f"{op.name} is fed a handle that this session did not fetch")
+            uncounted[None] = f"{op.name} is fed a handle that this session did not fetch"
         elif compat.is_in_control_flow(op):
-            uncounted.append(f"{op.name} takes batches in a loop, a branch or a function")
+            uncounted[source] = hidden
         else:
             by_source[source].append(op)
+    for op in ops:
+        if op.type == "MakeIterator" and op.inputs[1].op in by_source:
+            uncounted[op.inputs[1].op] = f"{op.name} runs together with a take"
     return Takes(dict(by_source), uncounted, _ends(asked, ops, writers))
 
 

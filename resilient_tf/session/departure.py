@@ -118,7 +118,10 @@ class Departure:
                 Stage.TRAINING,
                 *([Stage.UNSEEN] if reminder.waited < min(limit, _UNSEEN_WORKER_SECS) else []),
             }
-            training = ", ".join(task for task, stage in stages.items() if stage in awaited)
+            # One that has made more passes than the chief may be waiting for the chief's end.
+            passes = {task: counts.get(Count.PASSES.key(task), 0) for task in (job.name, *others)}
+            behind = [task for task in others if passes[task] <= max(passes[job.name], 1)]
+            training = ", ".join(task for task in behind if stages[task] in awaited)
             seen = counts, self._progress.step
             if seen != last_seen:
                 last_seen, since = seen, time.monotonic()

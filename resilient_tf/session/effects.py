@@ -42,6 +42,8 @@ class Effects:
     set_up: list[Any]
     """The ops that fill an iterator, a table or a token queue, which a new session may lack."""
     takes_input: bool
+    accumulates: bool
+    """Whether it adds to something that a later step applies, as gradients over several batches are."""
     handles: list[str]
     """The tensors that say which iterator it takes from."""
     starts: list[Any]
@@ -55,6 +57,7 @@ class Analyser:
         self._job, self._model, self._coupling = job, job.model, job.coupling
         model, graph = job.model, job.model.graph
         self._by_nest: dict[Any, tuple[compat.Fetches, Effects]] = {}
+        self._applied: set[Any] | None = None
         self._by_ops: dict[tuple[int, ...], Effects] = {}
         # What training builds up, in a graph whose variables say nothing of it.
         is_plain = any(model.weights.intersection(model.writers[op]) for op in model.updates)
@@ -114,10 +117,20 @@ class Analyser:
             may_block=[op for op, kind in typed if _MAY_BLOCK.match(kind)],
             set_up=[op for op in graphs.ungroup(asked) if self._sets_up(op)],
             takes_input=any(_INPUTS.match(kind) and op not in coupled for op, kind in typed),
+            accumulates=not steps and bool(updated) and not updated.isdisjoint(self._read_by_steps()),
             handles=[op.inputs[0].name for op, kind in typed if kind.startswith("IteratorFromStringHandle")],
             starts=[op for op, kind in typed if kind == "MakeIterator"],
             watched=[each for each in tensors if self._reads_step(each) or is_iterator_handle(each)],
         )
+
+    def _read_by_steps(self) -> set[Any]:
+        if self._applied is None:
+            model = self._model
+            updates = [op for op in model.updates if not model.weights.isdisjoint(model.writers[op])]
+            self._applied = model.locals.intersection(
+                graphs.reach(updates, lambda op: [each.op for each in op.inputs])
+            )
+        return self._applied
 
     def _sets_up(self, op: Any) -> bool:
         if op in self._token_puts:

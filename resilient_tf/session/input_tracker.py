@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import time
 from typing import Any, Callable, Iterator, Mapping
 
 import numpy as np
 
-from ..inputs import iterators
+from ..inputs import fingerprint, iterators
 from ..inputs.cursor import Cursor, Setting
 from ..inputs.pipeline import Pipeline, Start
 from ..inputs.position import UNKNOWN, Count, Discrepancy, Stage
@@ -25,6 +26,9 @@ from .job import Job
 from .position_keeper import HOLD_SECS
 
 _FEEDS = "feeds"
+_MOST_COPIED_BYTES = 256 << 20
+# Up to this many, each pass is told. A script may begin one at every step.
+_PASSES_TOLD_EACH = 16
 _HOLD_POLL_SECS = 0.004
 _MOST_STATE_BYTES = 256 << 20
 _MOST_STATE_BYTES_OF_JOB = 1 << 30
@@ -77,6 +81,7 @@ class Taking:
         tracker, is_retry, self._is_retry = self._tracker, self._is_retry, True
         self._begun, self._amounts, self._sampled = {}, dict(self._others), {}
         tracker.wait_for_capture(connection)
+        tracker.note_uncounted(self._takes)
         for source, ops in self._takes.by_source.items():
             cursor = tracker.cursor_for(source, ops[0])
             if cursor is not None:
@@ -91,6 +96,10 @@ class Taking:
             return []
         counter = tracker.counter(tuple(self._amounts.items()), tuple(self._takes.ends))
         return [counter, *(tensor for each in self._sampled.values() for tensor in each)]
+
+    def note_end_of_run(self) -> None:
+        """An initialiser in the same run has just begun a pass, whose first batches were not counted."""
+        self._tracker.note_uncounted(self._takes)
 
     def has_more(self, connection: Connection) -> bool:
         """After `OutOfRangeError`: whether the run should simply be made again."""
@@ -127,7 +136,8 @@ class InputTracker:
         self._cursors = {each.op: Cursor(each, setting) for each in pipelines}
         self._takes: dict[Any, Takes] = {}
         self._feeds_key, self._fed_steps, self._counts_feeds = Count.TAKEN.key(job.name, _FEEDS), 0, False
-        self._is_fed = self._has_unkept = False
+        self._is_fed = self._has_unkept = self._is_inexact = self._takes_between_steps = False
+        self._passes_told = 0
         self._described: set[int] = set()
         self._cost = Discrepancy()
         self._hold = self._waited_for_hold = 0
@@ -147,6 +157,10 @@ class InputTracker:
         """`others` are counts that the run adds to, apart from its input's."""
         if is_step and self._counts_feeds:
             others[self._feeds_key] = 1
+        if effects.accumulates and effects.takes_input:
+            # What has been added up and not yet applied is in no position.
+            is_step = self._is_inexact = True
+        self._takes_between_steps |= effects.takes_input and not is_step and self.stage is not Stage.UNSEEN
         if not (effects.takes_input or others or (is_step and self.stage is Stage.UNSEEN)):
             return None
         graph = self._job.model.graph
@@ -177,16 +191,41 @@ class InputTracker:
             cursor.pipeline.dequeue = take
         return cursor
 
-    def note_start(self, initialiser: Any, feed_dict: Any, by_script: bool, is_recovery: bool) -> None:
-        cursor = self._cursors.get(graphs.source_of(initialiser.inputs[1]))
-        if cursor is not None:
-            cursor.note_start(Start(initialiser, dict(feed_dict or {}), by_script), is_recovery)
+    def seed_feeds(self, initialisers: list[Any], seed: int) -> dict[Any, int]:
+        pipelines = [(op, self._cursors.get(graphs.source_of(op.inputs[1]))) for op in initialisers]
+        feeds = {}
+        for op, cursor in pipelines:
+            if cursor is not None and isinstance(cursor.pipeline, iterators.IteratorPipeline):
+                feeds.update(cursor.pipeline.seed_feeds(op, seed))
+        return feeds
+
+    def note_start(
+        self, initialiser: Any, feed_dict: Any, seed: int, by_script: bool, is_recovery: bool
+    ) -> None:
+        cursor, feeds = self._cursors.get(graphs.source_of(initialiser.inputs[1])), dict(feed_dict or {})
+        if cursor is None:
+            return
+        if fingerprint.size_of(fingerprint.parts_of(feeds)) <= _MOST_COPIED_BYTES:
+            # The script may fill its arrays anew.
+            feeds = {key: copy.deepcopy(value) for key, value in feeds.items()}
+        seed = seed if self.seed_feeds([initialiser], seed) else 0
+        cursor.note_start(Start(initialiser, feeds, by_script, seed), is_recovery)
+
+    def note_uncounted(self, takes: Takes) -> None:
+        for source, reason in takes.uncounted.items():
+            for op, cursor in self._cursors.items():
+                if op is source or (source is None and cursor.pipeline.rewinds):
+                    cursor.note_uncounted(reason)
 
     def note_step(self, connection: Connection, takes: Takes, cursors: Mapping[Cursor, bool]) -> None:
         if self.stage not in (Stage.TRAINING, Stage.UNBOUNDED, Stage.CLOSING):
             self.set_stage(
                 connection, Stage.TRAINING if any(each.will_end for each in cursors) else Stage.UNBOUNDED
             )
+        passes = max((each.passes_begun for each in cursors), default=0)
+        if passes > self._passes_told + self._passes_told // _PASSES_TOLD_EACH:
+            self._tables.write(connection, {Count.PASSES.key(self._job.name): passes})
+            self._passes_told = passes
         if id(takes) not in self._described:
             self._described.add(id(takes))
             self._say_what_is_not_kept(takes, cursors)
@@ -229,8 +268,12 @@ class InputTracker:
             self._cost = self._cost.worse(cost)
             if stored is not None and not cursor.pipeline.rewinds:
                 self.runners.seed = stored.seed
-        if self._has_unkept or (
-            outcome.has_loaded and self._is_fed and (is_unknown or not self._counts_feeds)
+        is_out_of_sight = self._takes_between_steps and not any(each.is_training for each in cursors)
+        if (
+            self._has_unkept
+            or is_out_of_sight
+            or (outcome.has_loaded and self._is_inexact)
+            or (outcome.has_loaded and self._is_fed and (is_unknown or not self._counts_feeds))
         ):
             self._cost = UNKNOWN
         elif outcome.has_loaded and self._counts_feeds:
@@ -248,7 +291,7 @@ class InputTracker:
 
     def _say_what_is_not_kept(self, takes: Takes, cursors: Mapping[Cursor, bool]) -> None:
         reasons = [
-            *takes.uncounted,
+            *takes.uncounted.values(),
             *(
                 f"{each.name} was made after the session"
                 for each in takes.by_source

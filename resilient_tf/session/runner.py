@@ -13,6 +13,7 @@ from typing import Any, Callable, List, Optional, Tuple
 import numpy as np
 
 from ..calls import ConnectionLost
+from ..inputs.iterators import new_seed
 from ..log import logger
 from ..recovery.state import SharedState
 from ..runtime import graphs
@@ -91,8 +92,12 @@ class Runner:
         is_set_up = caller.kind is not Kind.SCRIPT or self._is_warm_start(effects, is_step)
         guard = caller.guard if is_set_up and effects.writers else None
 
+        seed = new_seed() if effects.starts and self._tracker else 0
+        seeds = self._tracker.seed_feeds(effects.starts, seed) if seed and self._tracker else None
+
         def go(connection: Connection, riders: list[Any]) -> _Result:
             feeds = self._renew(feed_dict) if self._renewed and feed_dict else feed_dict
+            feeds = {**seeds, **(feeds or {})} if seeds else feeds
             forbidden = guard and guard.forbidden(connection, effects.writers)
             if guard and forbidden:
                 return guard.run(connection, fetches, forbidden, feeds, options, metadata), None, []
@@ -103,7 +108,7 @@ class Runner:
             )
             return values, ridden, watched
 
-        values = self._track(caller, effects, is_step, feed_dict, go)
+        values = self._track(caller, effects, is_step, feed_dict, go, seed)
         if (
             is_set_up
             and effects.written
@@ -150,6 +155,7 @@ class Runner:
         is_step: bool,
         feed_dict: Any,
         go: Callable[[Connection, list[Any]], _Result],
+        seed: int = 0,
     ) -> Any:
         tracker, departure = self._tracker, self._departure
         is_script, is_live = caller.kind is Kind.SCRIPT, caller.connection is None
@@ -191,8 +197,10 @@ class Runner:
         if tracker:
             for op in effects.starts:
                 tracker.note_start(
-                    op, feed_dict, is_script, not is_live and self._state.now.start is not None
+                    op, feed_dict, seed, is_script, not is_live and self._state.now.start is not None
                 )
+        if taking and effects.starts:
+            taking.note_end_of_run()
         if departure and is_last_write:
             departure.note_write(functools.partial(self._write_again, effects))
         elif departure and is_step:

@@ -1,6 +1,7 @@
 """Every record is trained on once, whatever fails. The servers count each record's id."""
 
 import contextlib
+import os
 import re
 
 import pytest
@@ -212,3 +213,23 @@ def test_hooks_get_before_run_again_in_a_new_session(make_cluster):
     cluster.start(_lose_a_server_under_a_hook)
     calls = struck_by(cluster, lambda: cluster.restart("ps:1")).wait()["worker:0"].value
     assert calls[-3:] == ["session", "before", "after"]
+
+
+def _repeat_until_the_chief_is_done(task, done):
+    with tf.device(task.device_setter):
+        iterator = tf.data.make_initializable_iterator(tf.data.Dataset.range(20))
+        advance = tf.train.get_or_create_global_step().assign_add(iterator.get_next())
+    with rtf.ResilientMonitoredSession(task.master, task.is_chief, "run") as sess:
+        while not os.path.exists(done):
+            sess.run(iterator.initializer)
+            with contextlib.suppress(tf.errors.OutOfRangeError):
+                while True:
+                    sess.run(advance)
+            if task.is_chief:
+                break
+    open(done, "w").close()
+
+
+def test_the_chief_does_not_wait_for_a_worker_that_repeats_its_input_until_the_chief_is_done(cluster):
+    result = cluster.run(_repeat_until_the_chief_is_done, (str(cluster.shared / "done"),), timeout=60)
+    assert [result[task].status for task in ("worker:0", "worker:1")] == [0, 0]

@@ -207,3 +207,57 @@ def test_a_stored_file_of_format_1_is_applied(run_dir, caplog):
     stored = (FIXTURE / ".resilient_tf.model.ckpt-3.positions").read_bytes().partition(b"\n")[2]
     (record,) = map(Position.decode, Positions.decode(stored).records.values())
     assert (record.ordinal, record.start, record.state_at) == (0, 0, 1) and record.state
+
+
+def test_two_producers_shuffle_each_in_its_own_order(run_dir):
+    first, second = (tf.train.range_input_producer(50).dequeue() for _ in range(2))
+    step = step_on(tf.cast(first, tf.int64))
+    with crashing(run_dir) as sess:
+        ours, theirs = zip(*(sess.run([step, second]) for _ in range(9)))
+    assert ours != theirs
+
+
+def test_threads_that_share_an_epoch_limit_keep_to_it(run_dir):
+    items = tf.train.limit_epochs(tf.range(10, dtype=tf.int64), 2)
+    step, count = step_on(tf.train.batch([items], 1, num_threads=4, enqueue_many=True)[0]), 0
+    with rtf.ResilientMonitoredSession(checkpoint_dir=run_dir) as sess:
+        while not sess.should_stop():
+            sess.run(step)
+            count += 1
+    assert count == 20
+
+
+def test_an_initialiser_runs_once_and_its_feeds_are_remembered_as_they_were(server_master, run_dir):
+    fed = tf.placeholder(tf.int64, [None]), tf.sparse_placeholder(tf.int64)
+    iterator = tf.data.make_initializable_iterator(Dataset.from_tensor_slices(fed[0]).shuffle(9))
+    step, values = step_on(iterator.get_next()), [1, 2, 3, 4]
+    with crashing(run_dir, server_master) as sess, inject(at_step=2):
+        sess.run(iterator.initializer, {fed[0]: values, fed[1]: tf.SparseTensorValue([[0, 0]], [1], [1, 1])})
+        values.clear()
+        assert sorted(sess.run(step) for _ in range(4)) == [1, 2, 3, 4]
+
+
+def test_batches_that_a_loop_has_taken_are_not_taken_again(run_dir, caplog):
+    iterator = one_shot(Dataset.range(9).shuffle(1))
+    skip = tf.while_loop(lambda last: last < 3, lambda _: iterator.get_next(), [tf.constant(0, tf.int64)])
+    step = step_on(iterator.get_next())
+    with crashing(run_dir) as sess:
+        sess.run(skip)
+        assert sess.run(step) == 4
+    assert "is not kept" in caplog.text
+
+
+def test_runs_that_only_add_up_gradients_move_the_position(run_dir):
+    taken = []
+    for _ in range(2):
+        with tf.Graph().as_default():
+            batch, total = (
+                one_shot(Dataset.range(9)).get_next(),
+                tf.Variable(0, collections=["local_variables"], dtype=tf.int64),
+            )
+            add, apply = total.assign_add(batch), tf.train.get_or_create_global_step().assign_add(total)
+            with crashing(run_dir) as sess:
+                taken += [sess.run([batch, add])[0] for _ in range(2)]
+                sess.run(apply)
+                sess.run(apply)
+    assert taken == [0, 1, 2, 3]
