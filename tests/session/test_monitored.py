@@ -203,9 +203,10 @@ class Resetting(tf.train.SessionRunHook):
         self.seen.append(session.run(self._reset))
 
 
+@pytest.mark.parametrize("keeps", [False, True])
 @pytest.mark.parametrize("is_lost", [False, True])
 def test_inputs_are_set_up_again_only_in_a_new_session_and_trained_state_never(
-    server_master, caplog, is_lost
+    server_master, caplog, is_lost, keeps
 ):
     step, advance = counter()
     hook, warm_starts = Resetting(step), []
@@ -216,16 +217,19 @@ def test_inputs_are_set_up_again_only_in_a_new_session_and_trained_state_never(
     get_handle = by_hand.string_handle()
     queued = tf.train.range_input_producer(2, num_epochs=1, shuffle=False).dequeue()
     scaffold = tf.train.Scaffold(init_fn=lambda *_: warm_starts.append(1))
-    with rtf.ResilientMonitoredSession(server_master, scaffold=scaffold, hooks=[hook]) as sess:
+    options, starts_again = rtf.Options(keep_input_position=keeps), is_lost and not keeps
+    with rtf.ResilientMonitoredSession(
+        server_master, scaffold=scaffold, hooks=[hook], resilience=options
+    ) as sess:
         sess.run(by_hand.initializer, {count: 7})
         feeds = {handle: sess.run(get_handle)}
         assert sess.run([item, queued, advance], feeds) == [7, 0, 101]
         with inject(lost_session() if is_lost else None):
-            assert sess.run([item, queued, advance], feeds) == ([7, 0, 102] if is_lost else [8, 1, 102])
+            assert sess.run([item, queued, advance], feeds) == ([7, 0, 102] if starts_again else [8, 1, 102])
     assert (hook.seen, warm_starts) == ([100, 101] if is_lost else [100], [1])
     assert ("set-up must not overwrite" in caplog.text) == is_lost
-    assert ("the input pipeline starts again" in caplog.text) == is_lost
-    assert ("0 steps lost" in caplog.text) != is_lost
+    assert ("the input pipeline starts again" in caplog.text) == starts_again
+    assert ("0 steps lost" in caplog.text) == (not is_lost and not keeps)
 
 
 def test_a_listener_finds_the_checkpoint_committed(master, run_dir):

@@ -106,7 +106,7 @@ def test_no_modules_import_one_another():
 
 RELEASED = {
     "": "Options ResilientMonitoredSession RetryPolicy Supervisor checkpoints_iterator debug errors "
-    "hooks install join_until_finished latest_checkpoint resolve_checkpoint_dir slim testing",
+    "hooks input_position install join_until_finished latest_checkpoint resolve_checkpoint_dir slim testing",
     ".errors": "CheckpointCorruptError CheckpointDirUnreachableError DebugDumpError InitTimeoutError "
     "RecoveryFailedError ResilientError",
     ".hooks": "CheckpointDirCheckHook PreemptionHook StallHook",
@@ -117,7 +117,8 @@ RELEASED = {
 }
 RELEASED_ARGUMENTS = {
     "Options": "retry root run cluster coupled snapshot_budget spool_dir spool_max_bytes max_unsaved_secs "
-    "preemption_grace_secs storage_options prometheus_port on_recover on_event",
+    "preemption_grace_secs storage_options prometheus_port on_recover on_event "
+    "keep_input_position max_skip_secs",
     "RetryPolicy": "give_up_after_secs initial_wait_secs max_wait_secs also_retry on_retry",
     "resolve_checkpoint_dir": "path root",
     "latest_checkpoint": "checkpoint_dir latest_filename resilience",
@@ -140,7 +141,10 @@ RELEASED_FLAGS = {
     "checkpoints": "--json --latest-filename --rollback --verify --yes",
     "report": "--html --json",
 }
-EVENT_FIELDS = "kind task time run_id step action cause where seconds steps_lost snapshot_age_secs"
+EVENT_FIELDS = (
+    "kind task time run_id step action cause where seconds steps_lost snapshot_age_secs "
+    "batches_repeated batches_skipped"
+)
 
 
 def test_the_public_surface_is_the_released_one():
