@@ -17,6 +17,8 @@ class Job:
     mib: float = 1
     variables: int = 16
     data: Any = None
+    from_dataset: bool = False
+    """Whether the model draws its batches from tf.data, whose position is kept, and not from random ops."""
     wrapper: str = "monitored"
     """`monitored`, `supervisor` or `slim`."""
     coupling: str = "none"

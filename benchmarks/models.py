@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from resilient_tf.cli.drill.job import spiral_loss
 from resilient_tf.runtime.compat import tf
 
@@ -18,6 +20,14 @@ class Model(NamedTuple):
     """What the optimizer minimises. With None, a step only adds `increment` to the global step."""
     increment: Any = 1
     accuracy: Any = None
+
+
+def _choose(job: Job, count: int, among: int) -> Any:
+    if not job.from_dataset:
+        return tf.random.uniform([count], maxval=among, dtype=tf.int32)
+    rows = np.random.default_rng().integers(among, size=(256, count), dtype=np.int32)
+    batches = tf.data.Dataset.from_tensor_slices(rows).shuffle(len(rows)).repeat().prefetch(2)
+    return tf.data.make_one_shot_iterator(batches).get_next()
 
 
 def small(job: Job) -> Model:
@@ -55,7 +65,7 @@ def embeddings(job: Job) -> Model:
         tf.get_variable(name, [100_000, 32], partitioner=tf.fixed_size_partitioner(4))
         for name in ("users", "items")
     )
-    user, item = (tf.random.uniform([512], maxval=100_000, dtype=tf.int32) for _ in range(2))
+    user, item = (_choose(job, 512, 100_000) for _ in range(2))
     scores = tf.reduce_sum(tf.nn.embedding_lookup(users, user) * tf.nn.embedding_lookup(items, item), axis=1)
     liked = tf.cast(tf.equal(user % 7, item % 7), tf.float32)
     return Model(tf.reduce_mean(tf.nn.sigmoid_cross_entropy_with_logits(labels=liked, logits=scores)))
@@ -74,7 +84,7 @@ def convnet(job: Job) -> Model:
             batch = tf.nn.relu(tf.nn.conv2d(batch, kernel, [1, 1, 1, 1], "SAME"))
         return tf.reshape(batch, [-1, 8 * 8 * 32]) @ output
 
-    chosen = tf.random.uniform([64], maxval=len(trained), dtype=tf.int32)
+    chosen = _choose(job, 64, len(trained))
     losses = tf.nn.sparse_softmax_cross_entropy_with_logits(
         labels=tf.gather(labels[trained], chosen), logits=logits(tf.gather(images[trained], chosen))
     )

@@ -33,9 +33,9 @@ def _pin(trial: Trial, cores: list[int]) -> None:
                 os.sched_setaffinity(thread.id, cores)
 
 
-def _rate(name: str, model: str, what: str, share: float) -> Case:
+def _rate(name: str, model: str, what: str, share: float, from_dataset: bool = False) -> Case:
     def run(setting: Setting) -> dict[str, float]:
-        job = Job(model, data=digits() if model == "convnet" else None)
+        job = Job(model, data=digits() if model == "convnet" else None, from_dataset=from_dataset)
         cores = sorted(os.sched_getaffinity(0))
         halves = [cores[: (len(cores) + 1) // 2], cores[len(cores) // 2 :]]
         with contextlib.ExitStack() as stack:
@@ -137,6 +137,8 @@ CASES = [
     _rate("empty-steps", "empty", "a graph that only counts them", 0.95),
     _rate("convnet-rate", "convnet", "a convolutional network on scikit-learn's digits", 0.97),
     _rate("embeddings-rate", "embeddings", "a partitioned embedding model", 0.97),
+    _rate("convnet-dataset-rate", "convnet", "that network, fed by tf.data", 0.97, from_dataset=True),
+    _rate("embeddings-dataset-rate", "embeddings", "that model, fed by tf.data", 0.97, from_dataset=True),
     Case(
         "start-up",
         "From the chief's start, with TensorFlow already imported, until both workers have made a step.",

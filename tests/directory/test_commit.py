@@ -225,11 +225,15 @@ def test_close_ends_the_retrying_of_another_thread(bare_url):
 def test_commit_in_place_takes_what_a_saver_writes(folder, graph, sharded):
     variable = tf.Variable([7], name="value")
     saver, directory = tf.train.Saver(sharded=sharded), chief(folder)
+
+    def write(prefix):
+        saver.save(session, prefix, write_meta_graph=False, write_state=False)
+
     with tf.Session() as session:
         session.run(variable.initializer)
         for step in (1, 2, 2):
             prefix = directory.commit_in_place(
-                lambda prefix: saver.save(session, prefix, write_meta_graph=False, write_state=False),
+                write,
                 Commit(f"model.ckpt-{step}", Stamp("run", None, step), retention(directory, keep=1)),
             )
     assert prefix == str(folder / "model.ckpt-2") and resumed(folder) == 7

@@ -32,6 +32,7 @@ def test_an_example_runs(code, graph, server_master, tmp_path):
             "sess": sess,
             "train_op": train_op,
             "feed_dict": {},
+            "batches": [{}] * 3,
             "evaluate": lambda prefix: tf.train.load_variable(prefix, "global_step"),
             "server": types.SimpleNamespace(target=server_master),
             "is_chief": True,

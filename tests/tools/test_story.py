@@ -37,7 +37,7 @@ def test_one_fault_seen_by_three_tasks_counts_once(reports):
     assert (fault.action, fault.where, fault.cause, fault.step) == ("restore", PS, "The PS restarted", 980)
     assert fault.tasks == {CHIEF, ONE, TWO}
     assert fault.seconds_lost == pytest.approx(13 + 2)
-    assert story.totals() == pytest.approx((1, 1, 20, 15, 200, 1 - 15 / 200))
+    assert story.totals() == pytest.approx((1, 1, 20, 15, 200, 1 - 15 / 200, 0, 0, 1))
 
 
 def test_faults_in_quick_succession_stay_apart_and_share_no_time():
@@ -60,7 +60,7 @@ def test_a_break_after_a_clean_end_costs_nothing():
         Event("start", CHIEF, 5000, step=1000, action="restore"),
         Event("progress", CHIEF, 5050, step=1500),
     )
-    assert (story.totals(), story.state) == ((0, 0, 0, 0, 150, 1), "running")
+    assert (story.totals(), story.state) == ((0, 0, 0, 0, 150, 1, 0, 0, 0), "running")
 
 
 def test_a_preemption_is_one_fault_before_and_after_the_restart():
@@ -89,3 +89,11 @@ def test_totals_stay_exact_when_the_lists_are_full():
     assert story.totals()[:3] == (count, count, 2 * count)
     assert len(story.faults()) == LISTED_FAULTS
     assert len(story.steps.items()) < count / 2 and story.steps.items()[-1][1] == count - 1
+
+
+def test_batches_add_up_over_tasks_and_an_unknown_number_is_counted_apart():
+    story = Story()
+    for task, time, repeated in (("a", 10, 1), ("b", 10, 2), ("a", 99, None)):
+        story.add(Event("recovery", task, time, action="restore", batches_repeated=repeated, batches_skipped=0))
+    story.add(Event("input", "a", 100, batches_repeated=40, batches_skipped=0))
+    assert story.totals()[-3:] == (43, 0, 1)
