@@ -41,6 +41,17 @@ def _killed_ps(side: str, job: Job, workers: int) -> dict[str, float]:
     return {"time to recover": seconds, "chief's memory": memory / 2**20}
 
 
+def _killed_at(side: str, batches: int) -> dict[str, float]:
+    with Trial(side, Job("embeddings", from_dataset=True, pace_secs=0), workers=1, proxies=False) as trial:
+        trial.launch()
+        trial.wait_for_step(batches, timeout=300)
+        trial.kill("worker:0", restart_after=0)
+        seconds = trial.recovery()["time to recover"]
+        if "resumes after batch" not in trial.result()["worker:0"].log:
+            raise AssertionError("The input was not resumed.")
+    return {"time to recover": seconds}
+
+
 def _growth(
     name: str,
     method: str,
@@ -48,6 +59,7 @@ def _growth(
     factor: int,
     units: dict[str, str],
     sides: tuple[str, ...],
+    most: float | None = None,
 ) -> Case:
     def both(setting: Setting) -> dict[str, float]:
         small, large = run(setting, 1), run(setting, factor)
@@ -56,7 +68,7 @@ def _growth(
 
     measures = []
     for measure, unit in units.items():
-        measures += [Measure(f"{measure}, large", unit), Measure(f"{measure}, growth", "x", at_most(factor))]
+        measures += [Measure(f"{measure}, large", unit), Measure(f"{measure}, growth", "x", at_most(most or factor))]
     return Case(name, method, both, measures, sides)
 
 
@@ -115,5 +127,14 @@ CASES = [
         8,
         _RECOVERY,
         (OURS,),
+    ),
+    _growth(
+        "recovery-by-position",
+        "A worker that reads tf.data is killed after 300 batches, then after 3,000.",
+        lambda setting, factor: _killed_at(setting.side, factor * int(setting.size(300, 10))),
+        10,
+        {"time to recover": "s"},
+        (OURS,),
+        most=2,
     ),
 ]
