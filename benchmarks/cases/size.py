@@ -68,7 +68,10 @@ def _growth(
 
     measures = []
     for measure, unit in units.items():
-        measures += [Measure(f"{measure}, large", unit), Measure(f"{measure}, growth", "x", at_most(most or factor))]
+        measures += [
+            Measure(f"{measure}, large", unit),
+            Measure(f"{measure}, growth", "x", at_most(most or factor)),
+        ]
     return Case(name, method, both, measures, sides)
 
 

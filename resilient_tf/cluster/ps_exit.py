@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import time
 from concurrent import futures
 from typing import Any
@@ -21,6 +22,7 @@ from .placement import Placement
 
 _POLL_SECS = 0.5
 _LOOK_SECS = 5.0
+_ANNOUNCE_TRIES = 4
 # How long a worker that never said goodbye must be away before it counts as gone.
 _ABSENCE_SECS = 10.0
 
@@ -72,22 +74,26 @@ def announce_exit(master: str, placement: Placement, peers: Peers, ours: Marker)
     hosts = [host for host in placement.hosts if host not in ("", ours.chief)]
     if not hosts or not all(each.present for each in peers.probe(placement.used).values()):
         return
-    store, connection = (
-        MarkerStore(hosts),
-        Connection(master, None, side_config(list(placement.side_filters))),
-    )
+    store = MarkerStore(hosts)
 
-    def announce() -> None:
+    def announce(connection: Connection) -> None:
         found = store.look(connection, slots=False).markers.values()
         if all(each and (each.term, each.state) == (ours.term, ours.state) for each in found):
             store.write_marker(connection, dataclasses.replace(ours, chief_exited=True))
 
-    # Some versions of Python start no thread at exit.
-    with contextlib.suppress(futures.TimeoutError, tf.errors.OpError, RuntimeError):
+    for tries_left in reversed(range(_ANNOUNCE_TRIES)):
+        connection = Connection(master, None, side_config(list(placement.side_filters)))
         try:
-            Call(announce).start().result(_LOOK_SECS)
+            return Call(functools.partial(announce, connection)).start().result(_LOOK_SECS)
+        # Some versions of Python start no thread at exit.
+        except (futures.TimeoutError, tf.errors.OpError, RuntimeError) as error:
+            if not tries_left:
+                log.logger.warning(
+                    "The servers were not told that the job is over (%s).", log.one_line(error)
+                )
         finally:
-            connection.abandon(ConnectionLost("The process is ending"))
+            with contextlib.suppress(RuntimeError):
+                connection.abandon(ConnectionLost("The process is ending"))
 
 
 class _Reader:

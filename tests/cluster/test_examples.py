@@ -160,6 +160,7 @@ def test_an_estimator_loses_no_step_and_is_evaluated_and_exported(make_cluster, 
 
 
 @pytest.mark.skipif(not hasattr(tf, "estimator"), reason="This TensorFlow has no Estimator.")
+@pytest.mark.timeout(600)
 def test_a_one_epoch_estimator_trains_each_record_once_through_four_faults(make_cluster):
     cluster = make_cluster(other_jobs={"chief": 1, "evaluator": 1}, private_disks=False, env=PS_EXIT)
     path, run, batch = EXAMPLES / "one_epoch_wide_and_deep.py", cluster.shared / "run", 20

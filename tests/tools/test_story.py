@@ -94,6 +94,8 @@ def test_totals_stay_exact_when_the_lists_are_full():
 def test_batches_add_up_over_tasks_and_an_unknown_number_is_counted_apart():
     story = Story()
     for task, time, repeated in (("a", 10, 1), ("b", 10, 2), ("a", 99, None)):
-        story.add(Event("recovery", task, time, action="restore", batches_repeated=repeated, batches_skipped=0))
+        story.add(
+            Event("recovery", task, time, action="restore", batches_repeated=repeated, batches_skipped=0)
+        )
     story.add(Event("input", "a", 100, batches_repeated=40, batches_skipped=0))
     assert story.totals()[-3:] == (43, 0, 1)
