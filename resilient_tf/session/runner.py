@@ -203,7 +203,7 @@ class Runner:
             taking.note_end_of_run()
         if departure and is_last_write:
             departure.note_write(functools.partial(self._write_again, effects))
-        elif departure and is_step:
+        elif departure and is_step and is_script:
             departure.note_step()
         return values
 
@@ -274,7 +274,7 @@ class Runner:
             effects.written
             and self._progress.steps_made
             and not (feed_dict or effects.may_block or self._job.in_process)
-            and effects.written.isdisjoint(self._job.model.weights)
+            and (effects.written - self._job.model.locals).isdisjoint(self._job.model.weights)
         )
 
     def _write_again(self, effects: Effects, caller: Caller) -> None:

@@ -233,3 +233,25 @@ def _repeat_until_the_chief_is_done(task, done):
 def test_the_chief_does_not_wait_for_a_worker_that_repeats_its_input_until_the_chief_is_done(cluster):
     result = cluster.run(_repeat_until_the_chief_is_done, (str(cluster.shared / "done"),), timeout=60)
     assert [result[task].status for task in ("worker:0", "worker:1")] == [0, 0]
+
+
+def _count_the_end_in_a_trainable_local(task):
+    train_op = build(task)["train_op"]
+    with tf.device("/job:ps/task:1"):
+        done = tf.Variable(0, collections=[tf.GraphKeys.LOCAL_VARIABLES])
+        count = done.assign_add(1)
+    snapshotter.Snapshotter.is_due = lambda _: False
+    with rtf.ResilientMonitoredSession(task.master, True, "run") as sess:
+        sess.run(train_op)
+        sess.run(count)
+        wait_for_strike(task)
+        counted = sess.run(done)
+        sess.run(train_op)
+    return counted
+
+
+def test_a_write_after_the_last_step_is_done_again_after_a_rollback(make_cluster):
+    cluster = make_cluster(workers=1)
+    cluster.start(_count_the_end_in_a_trainable_local)
+    chief = struck_by(cluster, lambda: cluster.restart("ps:1")).wait()["worker:0"]
+    assert "went back to" in chief.log and chief.value == 1
