@@ -76,7 +76,7 @@ class Connector:
             model.assigned_devices = assigned_devices(connection, [*model.variables, *model.tables])
 
     def watching(self, connection: Connection, work: Callable[[], T]) -> T:
-        return self._monitor.beat(connection, work)
+        return self._monitor.check(connection, work)
 
     def triage(self) -> Triage:
         return Triage(self._job, self._confirm)
