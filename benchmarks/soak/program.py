@@ -35,15 +35,18 @@ def train(task: Task, job: Job, outage_file: str, bug_file: str) -> None:
         miscounted = tf.reduce_sum(tf.abs(counts - 1))
     training = Training(task, job)
     gaps: list[int] = []
+    readings: list[int] = []
     told: list[float] = []
 
     def step(sess: Any) -> bool:
         if not task.is_chief and os.path.exists(bug_file):
             sess.run(checked, {divisor: 0.0})
         one, other = sess.run((first, second))
-        if gaps != [one - other]:
-            gaps[:] = [one - other]
+        # A run that a stall splits reads the two at different times. A real gap is there in the next run too.
+        if readings == [one - other] != gaps:
+            gaps[:] = readings
             task.report(gap=one - other)
+        readings[:] = [one - other]
         off_by = [float(sess.run(miscounted))]
         if told != off_by:
             told[:] = off_by

@@ -6,7 +6,6 @@ The tables are in no collection and no checkpoint, and die with their server. Th
 from __future__ import annotations
 
 import hashlib
-import itertools
 import json
 import threading
 from typing import Any, Mapping, Sequence
@@ -19,8 +18,6 @@ from .markers import Marker, Slot, View, decode, encode
 
 # TensorFlow 1.15 has no table from strings to strings, so the keys are numbers.
 _MARKER, _CONTRACT, _TERM = 0, 1, 2
-# With more servers, only the links to and from the first are tried.
-_MOST_FULLY_LINKED = 8
 
 
 def _key(text: str) -> int:
@@ -69,11 +66,6 @@ class _Ops:
 
             self.notes = [table(host, "notes") for host in hosts]
             self.slots, self.events = table(hosts[0], "slots"), table(hosts[0], "mail")
-            self.links = []
-            for (source, notes), (index, host) in itertools.product(enumerate(self.notes), enumerate(hosts)):
-                if source != index and (len(hosts) <= _MOST_FULLY_LINKED or 0 in (source, index)):
-                    with tf.device(f"{host}/device:CPU:0"):
-                        self.links.append(tf.strings.length(notes.find))
             self.step = None
             if step is not None:
                 with tf.device(step_device):
@@ -115,12 +107,6 @@ class MarkerStore:
             int(found["step"]) if "step" in found else None,
             dict(zip(*found.get("events", ((), ())))),
         )
-
-    def try_links(self, connection: Connection) -> None:
-        """Raises while one server cannot reach another. Each dials again in its own time."""
-        ops = self._ops
-        if ops.links:
-            connection.run_side(ops.graph, ops.links, {ops.keys: [_MARKER]})
 
     def write_marker(self, connection: Connection, marker: Marker) -> bool:
         """Returns whether every server took it. One that has heard from a newer chief does not."""

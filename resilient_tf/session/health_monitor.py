@@ -65,16 +65,6 @@ class HealthMonitor:
             connection, work, self._unused, lambda: self._release_queue_runners(connection)
         )
 
-    def check(self, connection: Connection, work: Callable[[], T]) -> T:
-        """After a fault. A step that is tried too early would cost another batch."""
-
-        def work_and_try_links() -> T:
-            result = work()
-            self._markers.try_links(connection)
-            return result
-
-        return self.beat(connection, work_and_try_links)
-
     def watch(self, connection: Connection) -> None:
         """Until the connection is abandoned."""
         job, failures, reminder = self._job, 0, Reminder(30.0)
