@@ -28,6 +28,7 @@ from .job import Job
 from .progress import Progress
 
 _PROGRESS_SECS = 2.0
+_ECHO_SECS = 1.0
 _INPUTS = (
     r"OneShotIterator|Iterator(V2)?$|MultiDeviceIterator$|\w*(FIFO|Shuffle|Priority)Queue|\w+Reader(V2)?$"
 )
@@ -56,6 +57,8 @@ class Reporter:
             )
         )
         self._last_progress = time.monotonic()
+        self._last_fault: object = None
+        self._recovered_at = 0.0
 
     def emit(self, kind: str, **fields: Any) -> None:
         event = Event(kind, self._job.task, run_id=self._state.now.run.id, **fields)
@@ -102,6 +105,13 @@ class Reporter:
         batches: Discrepancy | None,
     ) -> None:
         """`batches` is `None` if positions are not kept."""
+        # A session whose fault struck while it prepared a run repeats that error until it is replaced.
+        last, self._last_fault = self._last_fault, (fault.cause, self._progress.runs_made, batches)
+        is_echo = last == self._last_fault and fault.since < self._recovered_at + _ECHO_SECS
+        self._recovered_at = time.monotonic()
+        if is_echo and outcome.action == "rejoin" and batches is not None and batches.skipped == 0:
+            logger.debug("The same fault again, with no run in between (%s).", fault.cause)
+            return
         seconds, where = time.monotonic() - fault.since, outcome.lost_servers or fault.where
         step, lost, done = self._progress.step, self._progress.take_steps_lost(), _DONE[outcome.action]
         if outcome.action == "restore":

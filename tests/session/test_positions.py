@@ -261,3 +261,10 @@ def test_runs_that_only_add_up_gradients_move_the_position(run_dir):
                 sess.run(apply)
                 sess.run(apply)
     assert taken == [0, 1, 2, 3]
+
+
+def test_an_error_that_a_session_repeats_at_once_is_one_recovery(server_master, run_dir, caplog):
+    step = step_on(tf.constant(1, tf.int64))
+    with crashing(run_dir, server_master) as sess, inject(times=3):
+        assert sess.run(step) == 1
+    assert caplog.text.count("recovered in") == 1
