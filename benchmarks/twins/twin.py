@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
+import signal
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -71,6 +72,9 @@ def _is_within(ours: Any, theirs: Any, bound: float) -> bool:
 def compare(choices: Choices, protected: bool = True, keep: Path | None = None) -> Comparison:
     """How a disturbed run ends otherwise than an undisturbed one on stock. `keep` gets the logs."""
     stock = run(choices, protected=False, disturbed=False, keep=keep and keep / "stock")
+    if stock.status == -signal.SIGABRT and stock.values and "exception not rethrown" in stock.log:
+        # The script has ended. Stock aborts if a queue runner comes out of TensorFlow while Python exits.
+        stock = dataclasses.replace(stock, status=0)
     if stock.status != 0:
         raise ValueError(f"Stock does not run the script {choices}:\n{stock.log}")
     ours = run(choices, protected, disturbed=True, keep=keep and keep / "disturbed")
