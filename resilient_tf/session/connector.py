@@ -7,7 +7,6 @@ from concurrent import futures
 from typing import Callable, TypeVar
 
 from ..calls import Call, ConnectionLost, spawn
-from ..cluster.links import Links
 from ..cluster.markers import View
 from ..errors import InitTimeoutError, RecoveryFailedError
 from ..recovery.state import Outcome, Phase, SharedState
@@ -40,9 +39,6 @@ class Connector:
         self._job, self._state, self._monitor, self._local_set_up = job, state, monitor, local_set_up
         self._peer_waits, self._blocked_runs, self._confirm = peer_waits, blocked_runs, confirm
         self.recovered = recovered
-        task = job.topology.task
-        hosts = [each for each in job.placement.hosts if each != task]
-        self._links = Links(job.copy, hosts, task) if job.copy and task and hosts else None
 
     def wait_for_peers(
         self, fault: ConnectionLost | None, pause: Callable[[float], None], for_new_session: bool
@@ -76,20 +72,11 @@ class Connector:
         spawn("health", lambda: self._monitor.watch(connection))
         # Once the session exists on a server, its restart fails it instead of going unnoticed.
         connection.register_graph()
-        if self._links is not None:
-            # A run that is first prepared during a fault would fail for good.
-            self._links.check(connection)
         if self._state.now.start is None:
             model.assigned_devices = assigned_devices(connection, [*model.variables, *model.tables])
 
     def watching(self, connection: Connection, work: Callable[[], T]) -> T:
-        def work_and_check_links() -> T:
-            result = work()
-            if self._links is not None:
-                self._links.check(connection)
-            return result
-
-        return self._monitor.beat(connection, work_and_check_links)
+        return self._monitor.beat(connection, work)
 
     def triage(self) -> Triage:
         return Triage(self._job, self._confirm)

@@ -105,8 +105,9 @@ class Reporter:
         batches: Discrepancy | None,
     ) -> None:
         """`batches` is `None` if positions are not kept."""
-        # A session whose fault struck while it prepared a run repeats that error until it is replaced.
-        last, self._last_fault = self._last_fault, (fault.cause, self._progress.runs_made, batches)
+        # The servers dial one another again in their own time, and a session that a fault struck while it
+        # prepared a run repeats that error until it is replaced.
+        last, self._last_fault = self._last_fault, (self._progress.runs_made, batches)
         is_echo = last == self._last_fault and fault.since < self._recovered_at + _ECHO_SECS
         self._recovered_at = time.monotonic()
         if is_echo and outcome.action == "rejoin" and batches is not None and batches.skipped == 0:
