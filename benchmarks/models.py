@@ -25,7 +25,7 @@ class Model(NamedTuple):
 def _choose(job: Job, count: int, among: int) -> Any:
     if not job.from_dataset:
         return tf.random.uniform([count], maxval=among, dtype=tf.int32)
-    rows = np.random.default_rng().integers(among, size=(256, count), dtype=np.int32)
+    rows = np.random.default_rng(0).integers(among, size=(256, count), dtype=np.int32)
     batches = tf.data.Dataset.from_tensor_slices(rows).shuffle(len(rows)).repeat().prefetch(2)
     return tf.data.make_one_shot_iterator(batches).get_next()
 
