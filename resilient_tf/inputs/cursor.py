@@ -59,6 +59,12 @@ class _Pass:
     """`None` until a batch has shown how large the state is."""
     has_run_out: bool = False
 
+    def is_fingerprint_due(self, now: float) -> bool:
+        return self.is_resumable and not self.position.fingerprint and now > self.began + STATE_SECS
+
+    def is_state_due(self, now: float) -> bool:
+        return now >= (self.state_due or float("inf"))
+
     def update(self, **changes: Any) -> None:
         self.position = dataclasses.replace(self.position, **changes)
 
@@ -213,17 +219,10 @@ class Cursor:
             self._changed.wait_for(lambda: not self._in_flight, _DRAIN_SECS)
 
     def _needs_work(self) -> bool:
-        current = self.current
+        current, now = self.current, time.monotonic()
         is_in_place = current is self._open and self._offset == self._taken - current.position.start
-        is_due = time.monotonic() >= (current.state_due or float("inf"))
-        is_overdue = not current.position.fingerprint and time.monotonic() > current.began + STATE_SECS
-        return bool(
-            not is_in_place
-            or self._interrupted
-            or self._is_unpublished
-            or is_due
-            or (is_overdue and current.is_resumable)
-        )
+        is_due = current.is_state_due(now) or current.is_fingerprint_due(now)
+        return bool(not is_in_place or self._interrupted or self._is_unpublished or is_due)
 
     def _begin_pass(self, connection: Connection, start: Start) -> None:
         pipeline, last = self.pipeline, self._passes[-1] if self._passes else None
@@ -395,11 +394,11 @@ class Cursor:
 
     def _keep_state(self, connection: Connection) -> None:
         current, began = self.current, time.monotonic()
-        if current.is_resumable and not current.position.fingerprint and began > current.began + STATE_SECS:
+        if current.is_fingerprint_due(began):
             current.update(fingerprint=self._fingerprint(current))
             self._is_unpublished = True
         # TensorFlow 1.15 hangs on a state from before the first batch.
-        is_due = began >= (current.state_due or float("inf")) and self._offset and not self._in_flight
+        is_due = current.is_state_due(began) and self._offset and not self._in_flight
         if is_due:
             try:
                 state = self.pipeline.read_state(connection)

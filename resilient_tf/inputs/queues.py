@@ -32,7 +32,7 @@ class Producer:
         self._counter = counters[0] if is_counted else None
         self.limit = None if self._counter is None else int(self._counter.get_attr("limit"))
         items = items.op.inputs[0] if self._counter is not None else items
-        self._shuffles = items.op.type == "RandomShuffle" and not items.op.get_attr("seed2")
+        self._shuffles = items.op.type == "RandomShuffle" and is_random(items.op)
         self._items = items.op.inputs[0] if self._shuffles else items
         self.is_random = any(map(is_random, graphs.upstream([self._items.op])))
         self.is_plain = self._counter is None and not self._shuffles
@@ -104,9 +104,10 @@ class QueuePipeline(Pipeline):
             )
             if op.type == "Placeholder" or is_source or "GetNext" in op.type:
                 return f"it takes from {op.name}"
-        if any(each.is_random for each in self._producers()):
+        producers = self._producers()
+        if any(each.is_random for each in producers):
             return "its list of files or items is drawn at random"
-        return None if self._producers() else "it starts from no list of files or items"
+        return None if producers else "it starts from no list of files or items"
 
     def recipe(self, start: Start) -> Recipe:
         if self._recipe is None:

@@ -11,6 +11,7 @@ import threading
 from typing import Any, Callable
 
 from ..runtime import graphs
+from ..runtime.aliases import alias_of_op
 from ..runtime.compat import tf
 from ..runtime.connection import Connection
 from ..runtime.model import is_shared
@@ -148,8 +149,5 @@ def _size_op(take: Any) -> Any:
     queue = graphs.source_of(take.inputs[0])
     if not is_shared(queue):
         return next((op.outputs[0] for op in queue.outputs[0].consumers() if op.type == "QueueSizeV2"), None)
-    definition = tf.GraphDef(node=[queue.node_def])
-    definition.node[0].attr.pop("_class", None)
     with tf.Graph().as_default(), tf.device(queue.device):
-        (handle,) = tf.import_graph_def(definition, return_elements=[queue.outputs[0].name])
-        return tf.raw_ops.QueueSizeV2(handle=handle)
+        return tf.raw_ops.QueueSizeV2(handle=alias_of_op(queue, queue.device))
