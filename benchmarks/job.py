@@ -16,6 +16,7 @@ class Job:
     model: str = "small"
     mib: float = 1
     variables: int = 16
+    ballast_mib: int = 0
     data: Any = None
     from_dataset: bool = False
     """Whether the model draws its batches from tf.data, whose position is kept, and not from random ops."""

@@ -13,6 +13,8 @@ from .job import Job
 
 _ROW_FLOATS = 256
 _ROWS_PER_MIB = 1024
+# Two workers with steps of 30 ms change about 15,000 a second.
+SPARSE_ROWS = 224
 
 
 class Model(NamedTuple):
@@ -52,8 +54,31 @@ def tables(job: Job) -> Model:
     return Model(tf.add_n([tf.reduce_mean(tf.nn.embedding_lookup(table, chosen) ** 2) for table in made[:2]]))
 
 
+def sparse(job: Job) -> Model:
+    """`job.mib` in `job.variables` tables with rows of 256 bytes. A step changes `SPARSE_ROWS` of them."""
+    rows, total = int(job.mib * 4096 / job.variables), 0
+    initial = tf.random_uniform_initializer()
+    for number in range(job.variables):
+        table = tf.get_variable(f"table_{number}", [rows, 64], initializer=initial)
+        chosen = tf.random.uniform([SPARSE_ROWS // job.variables], maxval=rows, dtype=tf.int32)
+        total += tf.reduce_mean(tf.nn.embedding_lookup(table, chosen) ** 2)
+    return Model(total)
+
+
+def dense(job: Job) -> Model:
+    """Like `tables`, but no snapshot can go by rows: the graph may update each table as a whole."""
+    model = tables(job)
+    for table in tf.trainable_variables():
+        table.assign_sub(0.01 * table)
+    return model
+
+
 def download(job: Job) -> Model:
     """Each step pulls `job.mib` from the parameter server, and sends next to nothing back."""
+    for number in range(job.ballast_mib // 16):
+        ballast = tf.get_variable(f"ballast_{number}", [16 * _ROWS_PER_MIB, _ROW_FLOATS])
+        # No step runs it, but a snapshot has to take such a variable whole.
+        ballast.assign_sub(0.01 * ballast)
     payload = tf.get_variable("payload", [int(job.mib * _ROWS_PER_MIB), _ROW_FLOATS])
     # Always 1. TensorFlow would prune a transfer whose result went unused.
     return Model(increment=tf.cast(tf.is_finite(tf.reduce_sum(payload * tf.random.uniform([]))), tf.int64))
@@ -92,4 +117,4 @@ def convnet(job: Job) -> Model:
     return Model(tf.reduce_mean(losses), accuracy=tf.reduce_mean(tf.cast(right, tf.float32)))
 
 
-MODELS = {build.__name__: build for build in (small, empty, tables, download, embeddings, convnet)}
+MODELS = {build.__name__: build for build in (small, empty, tables, sparse, dense, download, embeddings, convnet)}

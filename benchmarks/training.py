@@ -13,6 +13,7 @@ import psutil
 
 import resilient_tf as rtf
 from resilient_tf.cli.drill.job import barrier, own_devices, wait_for_chief
+from resilient_tf.cluster import sockets
 from resilient_tf.runtime.compat import tf
 from resilient_tf.testing import Task
 
@@ -141,6 +142,27 @@ def count_steps(task: Task, job: Job) -> list[float]:
                 sess.run(training.train_op)
                 ends.append(time.time())
     return ends
+
+
+def save_twice(task: Task, job: Job) -> dict[str, float]:
+    """The bytes that the second save moves over this process's connections, and those that had changed."""
+    training, saver = Training(task, job), tf.train.Saver(sharded=True)
+
+    def save(step_context: Any) -> tuple[str, int]:
+        before = sum(sockets.bytes_moved().values())
+        prefix = saver.save(step_context.session, os.path.join(job.directory, "own"), training.global_step)
+        return prefix, sum(sockets.bytes_moved().values()) - before
+
+    with training.open_session(saver) as sess:
+        first, _ = sess.run_step_fn(save)
+        for _ in range(200):
+            sess.run(training.train_op)
+        second, moved = sess.run_step_fn(save)
+    changed = 0
+    for table in tf.trainable_variables():
+        old, new = (tf.train.load_variable(prefix, table.op.name) for prefix in (first, second))
+        changed += new[(old != new).any(axis=1)].nbytes
+    return {"moved": moved, "changed": changed}
 
 
 def _untouched_bytes() -> int:

@@ -23,11 +23,11 @@ _TUNED_GRPC = (
 class Trial(Cluster):
     """Ours gets private disks, and stock a shared one. Tuned stock is restarted whenever it crashes."""
 
-    def __init__(self, side: str, job: Job, ps: int = 2, workers: int = 2, **more: Any) -> None:
+    def __init__(self, side: str, job: Job, ps: int = 2, workers: int = 2, shared_disk: bool = False, **more: Any) -> None:
         env = {"TF_GRPC_DEFAULT_OPTIONS": _TUNED_GRPC} if side == TUNED else {}
         if job.installed and side == OURS:
             more["setup"] = rtf.install
-        super().__init__(ps, workers, private_disks=side == OURS, env=env, **more)
+        super().__init__(ps, workers, private_disks=side == OURS and not shared_disk, env=env, **more)
         self.workers = [task for task in self.tasks if task.startswith("worker")]
         self.job = dataclasses.replace(
             job, side=side, directory=f"{self.local}/run", stop_file=str(self.shared / "stop")

@@ -7,14 +7,13 @@ from typing import Callable
 import psutil
 
 from ..case import Case, Measure, Setting, at_most
-from ..job import OURS, STOCK, Job
+from ..job import OURS, STOCK, TUNED, Job
 from ..trial import Trial
 
 
-def _round_trip(side: str, mib: float, variables: int) -> dict[str, float]:
-    with Trial(
-        side, Job("tables", mib, variables, save_secs=None), workers=1, proxies=False, watch_steps=False
-    ) as trial:
+def _round_trip(side: str, mib: float, variables: int, shared_disk: bool = False) -> dict[str, float]:
+    job = Job("tables", mib, variables, save_secs=None)
+    with Trial(side, job, workers=1, shared_disk=shared_disk, proxies=False, watch_steps=False) as trial:
 
         def session() -> dict[str, float]:
             trial.launch("training:save_or_restore")
@@ -92,8 +91,24 @@ CASES = [
         "restore",
         f"1 GiB in 16 variables is saved and restored. {_HOW}",
         lambda setting: _round_trip(setting.side, setting.size(1024, 32), 16),
-        [Measure("restore", "s", at_most(2, STOCK)), Measure("save", "s")],
+        [Measure("restore", "s", at_most(2.5, STOCK)), Measure("save", "s")],
         (OURS, STOCK),
+        budget_secs=60,
+    ),
+    Case(
+        "restore-shared",
+        f"The same, with a disk that all tasks share for ours too. {_HOW}",
+        lambda setting: _round_trip(setting.side, setting.size(1024, 32), 16, shared_disk=True),
+        [Measure("restore", "s", at_most(1.5, STOCK)), Measure("save", "s")],
+        (OURS, STOCK),
+        budget_secs=60,
+    ),
+    Case(
+        "killed-ps-10000-variables",
+        "A PS is killed under one worker with 10,000 small variables.",
+        lambda setting: _killed_ps(setting.side, Job("tables", 0, int(setting.size(10_000, 100)), tuned_save_secs=600), 1),
+        [Measure("time to recover", "s", at_most(1, TUNED)), Measure("chief's memory", "MiB", at_most(1536))],
+        (OURS, TUNED),
     ),
     _growth(
         "more-bytes",

@@ -33,9 +33,10 @@ def _pin(trial: Trial, cores: list[int]) -> None:
                 os.sched_setaffinity(thread.id, cores)
 
 
-def _rate(name: str, model: str, what: str, share: float, from_dataset: bool = False) -> Case:
+def _rate(name: str, model: str, what: str, share: float, from_dataset: bool = False, mib: float = 1, timed_secs: int = _TIMED_SECS) -> Case:
     def run(setting: Setting) -> dict[str, float]:
-        job = Job(model, data=digits() if model == "convnet" else None, from_dataset=from_dataset)
+        data = digits() if model == "convnet" else None
+        job = Job(model, setting.size(mib, mib / 32), data=data, from_dataset=from_dataset)
         cores = sorted(os.sched_getaffinity(0))
         halves = [cores[: (len(cores) + 1) // 2], cores[len(cores) // 2 :]]
         with contextlib.ExitStack() as stack:
@@ -50,7 +51,7 @@ def _rate(name: str, model: str, what: str, share: float, from_dataset: bool = F
                     60, lambda result, tasks=trial.workers: all(result[task].reports for task in tasks)
                 )
             begins = time.time() + _SETTLE_SECS
-            ends = begins + setting.size(_TIMED_SECS, 1)
+            ends = begins + setting.size(timed_secs, 1)
             while time.time() < ends:
                 halves.reverse()
                 for trial, half in zip(trials, halves):
@@ -63,7 +64,7 @@ def _rate(name: str, model: str, what: str, share: float, from_dataset: bool = F
         return {"rate": ours, "stock's rate": stock, "share of stock's": ours / stock}
 
     method = (
-        f"Both workers' steps of {what}, unpaced and unwatched, over {_TIMED_SECS} s. A machine's speed "
+        f"Both workers' steps of {what}, unpaced and unwatched, over {timed_secs} s. A machine's speed "
         "drifts by more than the difference, so ours and stock run at once. Each has half of the cores, and "
         "they swap halves twice a second."
     )
@@ -88,8 +89,8 @@ def _start_up(setting: Setting) -> dict[str, float]:
         return {"start-up": max(first.values()) - result["worker:0"].started}
 
 
-def _slow_link(setting: Setting) -> dict[str, float]:
-    job = Job("download", mib=1, pace_secs=0)
+def _slow_link(setting: Setting, ballast_mib: int = 0) -> dict[str, float]:
+    job = Job("download", mib=1, ballast_mib=ballast_mib, pace_secs=0)
     with Trial(setting.side, job, ps=1) as trial:
 
         def bytes_per_sec(seconds: float) -> float:
@@ -102,7 +103,7 @@ def _slow_link(setting: Setting) -> dict[str, float]:
         trial.throttle("ps:0", link)
         trial.watch(0.5)
         return {
-            "steps' share of the link": bytes_per_sec(setting.size(10, 2)) / link,
+            "steps' share of the link": bytes_per_sec(setting.size(30 if ballast_mib else 10, 2)) / link,
             "steps lost": trial.result().steps_lost,
         }
 
@@ -137,6 +138,7 @@ CASES = [
     _rate("empty-steps", "empty", "a graph that only counts them", 0.95),
     _rate("convnet-rate", "convnet", "a convolutional network on scikit-learn's digits", 0.97),
     _rate("embeddings-rate", "embeddings", "a partitioned embedding model", 0.97),
+    _rate("sparse-rate", "sparse", "1 GiB of sparse tables", 0.97, mib=1024, timed_secs=30),
     _rate("convnet-dataset-rate", "convnet", "that network, fed by tf.data", 0.97, from_dataset=True),
     _rate("embeddings-dataset-rate", "embeddings", "that model, fed by tf.data", 0.97, from_dataset=True),
     Case(
@@ -155,6 +157,14 @@ CASES = [
             Measure("steps lost", target=at_most(0)),
         ],
         (OURS, STOCK),
+    ),
+    Case(
+        "slow-link-64mib",
+        "As slow-link, for 30 s, with 64 MiB more that each snapshot has to take whole.",
+        lambda setting: _slow_link(setting, 64),
+        [Measure("steps' share of the link", "share", at_least(0.9))],
+        (OURS, STOCK),
+        budget_secs=120,
     ),
     Case(
         "pause",

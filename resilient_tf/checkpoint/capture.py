@@ -7,7 +7,7 @@ import functools
 import os
 import tempfile
 import time
-from typing import Any, Callable, Iterable
+from typing import Any, Callable, Collection, Iterable, NamedTuple
 
 import numpy as np
 
@@ -18,19 +18,22 @@ from ..runtime.connection import Connection
 from ..runtime.model import Variable
 from . import slices
 from .bundle import BundleWriter, open_checkpoint
-from .layout import Entry, SaveLayout, is_export
+from .layout import Entry, SaveLayout
+from .meter import Meter
+from .tables import TableTransfer, export_behind
 
 # Up to this much is held in memory, so that training need not wait while it is written.
 _HELD_BYTES = 64 << 20
-_SLOW_BYTES_PER_SEC = 1 << 20
-_SLOW_AFTER_SECS = 5.0
 
 before_fetch: list[Callable[[], None]] = []
 """For `testing.inject`, which cannot tell a capture's runs from a script's own reads."""
 
 
-class SlowLinkError(Exception):
-    """A snapshot was dropped, to leave a slow link to the steps."""
+class Transfers(NamedTuple):
+    """What moves state that is too large for one call."""
+
+    slicer: slices.Slicer
+    tables: TableTransfer
 
 
 def batches(items: Iterable[Any], size_of: Callable[[Any], int]) -> list[list[Any]]:
@@ -50,19 +53,24 @@ class Capture:
     """One capture. Fetch while the state stands still, and call `finish` once training has moved on."""
 
     def __init__(
-        self, connection: Connection, slicer: slices.Slicer, step: Variable | None, optional: bool
+        self,
+        connection: Connection,
+        transfers: Transfers,
+        step: Variable | None,
+        optional: bool = False,
+        meter: Meter | None = None,
+        left_out: Collection[Variable] = (),
     ) -> None:
         self.step: int | None = None
         self._step_variable = step
         self.nonfinite: list[str] = []
         """The variables that hold NaN, and the trainable ones that hold an infinity."""
         self.weights_finite = True
-        self._connection = connection
-        self._slicer = slicer
-        self._optional = optional
+        self.table_bytes: dict[str, int] = {}
+        self._connection, (self._slicer, self._tables) = connection, transfers
+        self._optional, self._meter, self._left_out = optional, meter or Meter(), left_out
         self._held: list[Callable[[], None]] = []
         self._fetched_bytes = 0
-        self._started = time.monotonic()
 
     def save(self, layout: SaveLayout, writer: BundleWriter, scratch: str) -> None:
         """Fetches all that a Saver holds."""
@@ -81,10 +89,16 @@ class Capture:
             callback()
         by_task = collections.defaultdict(list)
         for entry in entries:
-            by_task[entry.variable.task if entry.variable else graphs.task_of(entry.tensor.device)].append(
-                entry
-            )
-        in_parallel([functools.partial(self._fetch_task, each, writer) for each in by_task.values()])
+            if entry.variable is None:
+                by_task[graphs.task_of(entry.tensor.device)].append(entry)
+            elif entry.variable not in self._left_out:
+                by_task[entry.variable.task].append(entry)
+        in_parallel([functools.partial(self._fetch_task, *each, writer) for each in by_task.items()])
+
+    def note_nonfinite(self, name: str, variable: Variable) -> None:
+        if name not in self.nonfinite:
+            self.nonfinite.append(name)
+            self.weights_finite = self.weights_finite and not variable.trainable
 
     def _run_native(self, save_op: Any, entries: list[Entry], writer: BundleWriter, scratch: str) -> None:
         """Has a save op on this machine write its own file, and copies that in."""
@@ -105,25 +119,48 @@ class Capture:
         while self._held:
             self._held.pop()()
 
-    def _fetch_task(self, entries: list[Entry], writer: BundleWriter) -> None:
-        small, tables = [], collections.defaultdict(list)
+    def _fetch_task(self, task: str, entries: list[Entry], writer: BundleWriter) -> None:
+        small, shared, private = [], [], collections.defaultdict(list)
         for entry in entries:
-            source = graphs.source_of(entry.tensor)
+            export = None if entry.variable else export_behind(entry)
             if slices.is_big(entry.variable):
                 self._fetch_in_slices(entry, writer)
-            elif is_export(source):
-                # A table's keys and values must come from one export.
-                tables[source].append(entry)
-            else:
+            elif export is None:
                 small.append(entry)
-        for batch in [*batches(small, lambda entry: entry.nbytes), *tables.values()]:
-            arrays = self._connection.run_on(batch[0].tensor.graph, [entry.tensor for entry in batch])
-            self._count(sum(getattr(array, "nbytes", 0) for array in arrays))
-            store = functools.partial(self._store, batch, arrays, writer)
-            if self._fetched_bytes <= _HELD_BYTES:
-                self._held.append(store)
+            elif self._tables.can_read(entry) and not self._connection.in_process:
+                shared.append(entry)
             else:
-                store()
+                # A table's keys and values must come from one export.
+                private[export].append(entry)
+        for batch in [*batches(small, lambda entry: entry.nbytes), *private.values()]:
+            began = time.monotonic()
+            arrays = self._connection.run_on(batch[0].tensor.graph, [entry.tensor for entry in batch])
+            nbytes = sum(getattr(array, "nbytes", 0) for array in arrays)
+            self._meter.note(task, nbytes, began)
+            self._store_or_hold(functools.partial(self._store, batch, arrays, writer), nbytes)
+        if shared:
+            self._fetch_tables(task, shared, writer)
+
+    def _store_or_hold(self, store: Callable[[], None], nbytes: int) -> None:
+        self._fetched_bytes += nbytes
+        if self._fetched_bytes <= _HELD_BYTES:
+            self._held.append(store)
+        else:
+            store()
+
+    def _fetch_tables(self, task: str, entries: list[Entry], writer: BundleWriter) -> None:
+        for entry, shape, pieces in self._tables.read(self._connection, task, entries, self._meter):
+            dtype = entry.tensor.dtype
+            self.table_bytes[entry.key] = int(np.prod(shape, dtype=np.int64)) * slices.item_bytes(dtype)
+            if dtype == tf.string:
+                # The file gives the lengths of all strings before the first.
+                self._store(
+                    [entry], [np.concatenate([each.ravel() for each in pieces]).reshape(shape)], writer
+                )
+                continue
+            sink = writer.begin(entry.key, dtype, shape, full_shape=entry.full_shape, box=entry.box)
+            for values in pieces:
+                sink.write(values)
 
     def _fetch_in_slices(self, entry: Entry, writer: BundleWriter) -> None:
         assert entry.variable is not None
@@ -131,8 +168,7 @@ class Capture:
         sink = writer.begin(
             entry.key, entry.variable.dtype, shape, full_shape=entry.full_shape, box=entry.box
         )
-        for values in self._slicer.read(self._connection, entry.variable, shape):
-            self._count(values.nbytes)
+        for values in self._slicer.read(self._connection, entry.variable, shape, self._meter):
             self._check(entry, values)
             sink.write(values)
 
@@ -148,14 +184,5 @@ class Capture:
             trainable = entry.variable.trainable
             with np.errstate(invalid="ignore"):
                 bad = not np.isfinite(values).all() if trainable else np.isnan(values).any()
-            if bad and entry.key not in self.nonfinite:
-                self.nonfinite.append(entry.key)
-                self.weights_finite = self.weights_finite and not trainable
-
-    def _count(self, nbytes: int) -> None:
-        self._fetched_bytes += nbytes
-        elapsed = time.monotonic() - self._started
-        moves_bulk = nbytes >= _SLOW_BYTES_PER_SEC // 2
-        rate = self._fetched_bytes / max(elapsed, 1e-6)
-        if self._optional and moves_bulk and elapsed > _SLOW_AFTER_SECS and rate < _SLOW_BYTES_PER_SEC:
-            raise SlowLinkError(f"{rate / 1024:.0f} KiB/s")
+            if bad:
+                self.note_nonfinite(entry.key, entry.variable)

@@ -6,10 +6,12 @@ import threading
 from typing import Any, Callable, TypeVar
 
 from ..runtime.model import Model
+from .capture import Transfers
 from .layout import Assignment, SaveLayout, assignments
 from .omissions import Omissions
 from .remainder import Remainder, Tables
 from .slices import Slicer
+from .tables import TableTransfer
 
 T = TypeVar("T")
 _OMITTED = "resilient_tf/omitted/"
@@ -19,11 +21,17 @@ class Contents:
     def __init__(self, model: Model, saver: Any, in_process: bool, is_hosted: Callable[[str], bool]) -> None:
         self.saver = saver
         """The one whose checkpoints are the run's."""
-        self.slicer = Slicer(model)
-        self.nbytes = sum(variable.nbytes for variable in model.state)
+        self.transfers = Transfers(Slicer(model), TableTransfer(model))
+        self.table_bytes: dict[str, int] = {}
+        """By checkpoint key, as the last capture found them."""
+        self._variable_bytes = sum(variable.nbytes for variable in model.state)
         self._model, self._in_process, self._is_hosted = model, in_process, is_hosted
         self._known: dict[Any, Any] = {}
         self._lock = threading.RLock()
+
+    @property
+    def nbytes(self) -> int:
+        return self._variable_bytes + sum(self.table_bytes.copy().values())
 
     def layout(self, saver: Any) -> SaveLayout:
         return self._once(("layout", saver), lambda: SaveLayout(self._model, saver, self._in_process))

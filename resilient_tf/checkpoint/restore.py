@@ -18,7 +18,8 @@ from ..runtime.model import Model
 from ..storage.redaction import redact
 from . import slices
 from .bundle import Box, BundleError, MissingFileError, Reader, open_checkpoint
-from .capture import batches
+from .bundle.tensors import volume
+from .capture import Transfers, batches
 from .layout import Assignment, Entry, assignments, built_in_prefixes
 from .lookup import literal_prefix, local_prefix
 
@@ -70,7 +71,7 @@ def damaged(prefix: str, error: BundleError) -> CheckpointCorruptError:
 
 def restore(
     connection: Connection,
-    slicer: slices.Slicer,
+    transfers: Transfers,
     parts: list[Assignment],
     reader: Reader,
     before_write: Callable[[], None] = lambda: None,
@@ -88,7 +89,7 @@ def restore(
         connection.run_on(native[0].op.graph, [part.op for part in native], feeds)
     in_parallel(
         [
-            functools.partial(_restore_task, connection, slicer, each, reader, before_write)
+            functools.partial(_restore_task, connection, transfers, each, reader, before_write)
             for each in by_task.values()
         ]
     )
@@ -96,24 +97,26 @@ def restore(
 
 def _restore_task(
     connection: Connection,
-    slicer: slices.Slicer,
+    transfers: Transfers,
     parts: list[Assignment],
     reader: Reader,
     before_write: Callable[[], None],
 ) -> None:
+    def stored_bytes(part: Assignment) -> int:
+        if part.variable is not None:
+            return part.variable.nbytes
+        stored = [reader.tensors[entry.key] for entry in part.entries]
+        return sum(volume(shape) * slices.item_bytes(dtype) for dtype, shape in stored)
+
     small = []
     for part in parts:
         if part.variable is not None and slices.is_big(part.variable):
             read = functools.partial(_read_within, reader, part.entries[0])
-            slicer.write(connection, part.variable, read, before_write)
+            transfers.slicer.write(connection, part.variable, read, before_write)
+        elif stored_bytes(part) > slices.SLICE_BYTES and transfers.tables.can_write(part):
+            transfers.tables.write(connection, part, reader, before_write)
         else:
             small.append(part)
-
-    def stored_bytes(part: Assignment) -> int:
-        if part.variable is not None:
-            return part.variable.nbytes
-        return sum(8 * tf.TensorShape(reader.tensors[each.key].shape).num_elements() for each in part.entries)
-
     for batch in batches(small, stored_bytes):
         feeds = {entry.tensor: reader.read(entry.key, entry.box) for part in batch for entry in part.entries}
         before_write()
@@ -126,7 +129,7 @@ def _read_within(reader: Reader, entry: Entry, box: Box) -> Any:
 
 def run_initialiser(
     connection: Connection,
-    slicer: slices.Slicer,
+    transfers: Transfers,
     model: Model,
     init_op: Any,
     options: Options,
@@ -167,7 +170,10 @@ def run_initialiser(
         copies = [part for part in parts if part.variable and reader_of(part.entries[0])]
         for reader in readers.values():
             restore(
-                connection, slicer, [part for part in copies if reader_of(part.entries[0]) is reader], reader
+                connection,
+                transfers,
+                [part for part in copies if reader_of(part.entries[0]) is reader],
+                reader,
             )
         # The rest runs as one, so that initial values which depend on one another agree.
         copied = set(copies)

@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import threading
 import time
 from typing import Any, Callable, Iterator
 
-import numpy as np
-
-from ..runtime import aliases, compat, graphs
+from ..calls import in_parallel
+from ..runtime import aliases, compat
 from ..runtime.compat import tf
 from ..runtime.connection import Connection
 from ..runtime.model import Model, Variable
 from .bundle import Box
+from .meter import Meter
 
 SLICE_BYTES = 16 << 20
-# A transfer starts with slices this much smaller, and grows them while they are quick.
-_FIRST_SLICE_DIVISOR = 16
-_QUICK_SECS = 0.25
+_STRING_BYTES = 64
+"""A guess, for cutting strings into slices."""
+WRITERS = 2
+"""One prepares a slice while the server takes in the other's."""
+
+
+def item_bytes(dtype: Any) -> int:
+    return _STRING_BYTES if dtype == tf.string else int(dtype.size)
 
 
 def is_big(variable: Variable | None) -> bool:
@@ -39,77 +45,125 @@ def boxes(shape: tuple[int, ...], most_values: Callable[[], int]) -> Iterator[Bo
             start += length
 
 
-class _SliceOps:
-    def __init__(self, variable: Variable, sparse: bool) -> None:
-        assert variable.shape is not None
-        raw, dtype, rank = tf.raw_ops, variable.dtype, len(variable.shape)
-        handle = aliases.alias(variable)
-        self.start, self.size = tf.placeholder(tf.int64, [rank]), tf.placeholder(tf.int64, [rank])
-        self.values = tf.placeholder(dtype)
-        self.shape = raw.VariableShape(input=handle, out_type=tf.int64) if variable.is_resource else None
-        if self.shape is None:
-            self.shape = raw.Shape(input=handle, out_type=tf.int64)
-        self.read = self.read_rows = tf.slice(aliases.value_of(variable, handle), self.start, self.size)
-        rows = tf.range(self.start[0], self.start[0] + self.size[0])
-        if sparse:
-            # Once a resource variable has been read sparsely, each dense read copies all of it.
-            self.read_rows = raw.ResourceGather(resource=handle, indices=rows, dtype=dtype)
+class _Source:
+    """Reads boxes of one tensor on a server."""
 
-        # Slices go into a buffer that the variable then takes over, so nobody sees it half written.
-        name = f"staging/{variable.name}"
-        target = raw.VariableV2(shape=None, dtype=dtype, container=aliases.CONTAINER, shared_name=name)
-        staged = tf.identity(target)
-        with tf.control_dependencies([staged]):
-            released = raw.Assign(ref=target, value=tf.zeros([0], dtype), validate_shape=False)
+    def __init__(self, value: Any, gather: Callable[[Any], Any] | None = None) -> None:
+        self._graph, self._item_bytes = value.graph, item_bytes(value.dtype.base_dtype)
+        self._start, self._size = tf.placeholder(tf.int64, [None]), tf.placeholder(tf.int64, [None])
+        self._box = tf.raw_ops.Slice(input=value, begin=self._start, size=self._size)
+        self._rows = gather(tf.range(self._start[0], self._start[0] + self._size[0])) if gather else self._box
+
+    def read(self, connection: Connection, task: str, shape: tuple[int, ...], meter: Meter) -> Iterator[Any]:
+        def most_values() -> int:
+            return max(1, min(meter.call_bytes(task), SLICE_BYTES) // self._item_bytes)
+
+        for start, size in boxes(shape, most_values):
+            began, fetch = time.monotonic(), self._rows if size[1:] == shape[1:] else self._box
+            values = connection.run_side(self._graph, fetch, {self._start: start, self._size: size})
+            meter.note(task, values.nbytes, began)
+            yield values
+
+
+class Buffer:
+    """A tensor of our own on a server, which is filled or emptied a slice at a time."""
+
+    def __init__(self, name: str, dtype: Any) -> None:
+        raw, self._graph, self._dtype = tf.raw_ops, tf.get_default_graph(), dtype
+        self.ref = raw.VariableV2(shape=None, dtype=dtype, container=aliases.CONTAINER, shared_name=name)
+        self._source = _Source(self.ref)
+        self._release = raw.Assign(ref=self.ref, value=tf.zeros([0], dtype), validate_shape=False).op
+
+        held = tf.identity(self.ref)
+        with tf.control_dependencies([held]):
+            released = raw.Assign(ref=self.ref, value=tf.zeros([0], dtype), validate_shape=False)
         with tf.control_dependencies([released]):
-            if variable.is_resource:
-                self.finish = raw.AssignVariableOp(resource=handle, value=staged)
-            else:
-                self.finish = raw.Assign(ref=handle, value=staged, validate_shape=False).op
-        compat.let_take_over_buffer(self.finish)
-        if dtype == tf.float32 and max(variable.shape) < 2**31:
+            self.taken = tf.identity(held)
+            """The contents. The buffer lets go of them, so a variable can take them over with no copy."""
+
+        self._start, self._size = tf.placeholder(tf.int64, [None]), tf.placeholder(tf.int64, [None])
+        self._values = tf.placeholder(dtype)
+        self._allocate = raw.Assign(
+            ref=self.ref, value=tf.fill(self._size, tf.zeros([], dtype)), validate_shape=False
+        ).op
+        compat.let_take_over_buffer(self._allocate)
+        self._reserve = self._allocate
+        if dtype == tf.float32:
             # It spares writing the memory twice, but is not there for every type and size.
-            blank = raw.Empty(shape=tf.cast(self.size, tf.int32), dtype=dtype)
-        else:
-            blank = tf.fill(self.size, tf.zeros([], dtype))
-        self.allocate = raw.Assign(ref=target, value=blank, validate_shape=False).op
-        self.write = raw.StridedSliceAssign(
-            ref=target,
-            begin=self.start,
-            end=self.start + self.size,
-            strides=np.ones(rank, np.int64),
-            value=self.values,
+            blank = raw.Empty(shape=tf.cast(self._size, tf.int32), dtype=dtype)
+            self._reserve = raw.Assign(ref=self.ref, value=blank, validate_shape=False).op
+            compat.let_take_over_buffer(self._reserve)
+        end = self._start + self._size
+        self._write_box = raw.StridedSliceAssign(
+            ref=self.ref, begin=self._start, end=end, strides=tf.ones_like(end), value=self._values
         ).op
         # Copies whole rows at once, which is several times faster.
-        self.write_rows = raw.ScatterUpdate(
-            ref=target, indices=rows, updates=self.values, use_locking=False
+        self._write_rows = raw.ScatterUpdate(
+            ref=self.ref, indices=tf.range(self._start[0], end[0]), updates=self._values, use_locking=False
         ).op
+
+    def read(self, connection: Connection, task: str, shape: tuple[int, ...], meter: Meter) -> Iterator[Any]:
+        """Empties it."""
+        yield from self._source.read(connection, task, shape, meter)
+        self.release(connection)
+
+    def release(self, connection: Connection) -> None:
+        connection.run_side(self._graph, self._release)
+
+    def allocate(self, connection: Connection, shape: tuple[int, ...]) -> None:
+        op = self._reserve if max(shape) < 2**31 else self._allocate
+        connection.run_side(self._graph, op, {self._size: shape})
+
+    def write(self, connection: Connection, shape: tuple[int, ...], values_in: Callable[[Box], Any]) -> None:
+        def write_each(some: list[Box]) -> None:
+            for start, size in some:
+                op = self._write_rows if len(shape) > 1 and size[1:] == shape[1:] else self._write_box
+                feeds = {self._start: start, self._size: size, self._values: values_in((start, size))}
+                connection.run_side(self._graph, op, feeds)
+
+        self.allocate(connection, shape)
+        cut = list(boxes(shape, lambda: max(1, SLICE_BYTES // item_bytes(self._dtype))))
+        in_parallel([functools.partial(write_each, cut[each::WRITERS]) for each in range(WRITERS)])
+
+
+def assign(variable: Variable, handle: Any, value: Any) -> Any:
+    """The variable takes the value's memory over, if nothing else holds that."""
+    if variable.is_resource:
+        op = tf.raw_ops.AssignVariableOp(resource=handle, value=value)
+    else:
+        op = tf.raw_ops.Assign(ref=handle, value=value, validate_shape=False).op
+    compat.let_take_over_buffer(op)
+    return op
+
+
+class _SliceOps:
+    def __init__(self, variable: Variable, is_sparse: bool) -> None:
+        handle, self.graph = aliases.alias(variable), tf.get_default_graph()
+
+        def gather(rows: Any) -> Any:
+            return tf.raw_ops.ResourceGather(resource=handle, indices=rows, dtype=variable.dtype)
+
+        self.shape = aliases.shape_of(variable, handle)
+        self.source = _Source(aliases.value_of(variable, handle), gather if is_sparse else None)
+        # Slices go into a buffer that the variable then takes over, so nobody sees it half written.
+        self.buffer = Buffer(f"staging/{variable.name}", variable.dtype)
+        self.finish = assign(variable, handle, self.buffer.taken)
 
 
 class Slicer:
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._graph = tf.Graph()
         self._ops: dict[Variable, _SliceOps] = {}
         self._lock = threading.Lock()
 
     def shape_of(self, connection: Connection, variable: Variable) -> tuple[int, ...]:
-        return tuple(map(int, connection.run_side(self._graph, self._ops_for(variable).shape)))
-
-    def read(self, connection: Connection, variable: Variable, shape: tuple[int, ...]) -> Iterator[Any]:
         ops = self._ops_for(variable)
-        most_bytes = SLICE_BYTES // _FIRST_SLICE_DIVISOR
+        return tuple(map(int, connection.run_side(ops.graph, ops.shape)))
 
-        def most_values() -> int:
-            return max(1, most_bytes // int(variable.dtype.size))
-
-        for start, size in boxes(shape, most_values):
-            began = time.monotonic()
-            fetch = ops.read_rows if size[1:] == shape[1:] else ops.read
-            values = connection.run_side(self._graph, fetch, {ops.start: start, ops.size: size})
-            if time.monotonic() - began < _QUICK_SECS:
-                most_bytes = min(4 * most_bytes, SLICE_BYTES)
-            yield values
+    def read(
+        self, connection: Connection, variable: Variable, shape: tuple[int, ...], meter: Meter
+    ) -> Iterator[Any]:
+        return self._ops_for(variable).source.read(connection, variable.task, shape, meter)
 
     def write(
         self,
@@ -118,24 +172,21 @@ class Slicer:
         values_in: Callable[[Box], Any],
         before_write: Callable[[], None],
     ) -> None:
-        ops, shape = self._ops_for(variable), variable.shape
-        assert shape is not None
+        ops = self._ops_for(variable)
+        assert variable.shape is not None
         before_write()
-        connection.run_side(self._graph, ops.allocate, {ops.size: shape})
-        for start, size in boxes(shape, lambda: max(1, SLICE_BYTES // variable.dtype.size)):
-            op = ops.write_rows if len(shape) > 1 and size[1:] == shape[1:] else ops.write
-            feeds = {ops.start: start, ops.size: size, ops.values: values_in((start, size))}
-            connection.run_side(self._graph, op, feeds)
+        ops.buffer.write(connection, variable.shape, values_in)
         before_write()
-        connection.run_side(self._graph, ops.finish)
+        connection.run_side(ops.graph, ops.finish)
 
     def _ops_for(self, variable: Variable) -> _SliceOps:
+        """Each task has its own graph, since TensorFlow prepares a run in time that grows with that."""
+        model = self._model
         with self._lock:
-            if not self._ops:
-                users = self._model.ops_matching(r"Resource(Gather|Scatter|SparseApply)")
-                sparse = {graphs.source_of(op.inputs[0]) for op in users}
-                with self._graph.as_default():
-                    for each in filter(is_big, self._model.variables.values()):
-                        with self._graph.device(self._model.device_of(each.op)):
-                            self._ops[each] = _SliceOps(each, each.op in sparse)
+            if variable not in self._ops:
+                with tf.Graph().as_default():
+                    for each in filter(is_big, model.variables.values()):
+                        if each.task == variable.task:
+                            with tf.device(model.device_of(each.op)):
+                                self._ops[each] = _SliceOps(each, each.op in model.copied_on_read)
         return self._ops[variable]

@@ -66,7 +66,7 @@ def place(model: Model, topology: Topology, config: Any) -> Placement:
     hosts = (
         hosts or sorted(task for task in holders if job_of(task) in (server_jobs or jobs)) or [resolve("")]
     )
-    holders |= {resolve(table.device) for table in model.tables}
+    holders |= {resolve(table.device) for table in (*model.tables, *model.custom_resources)}
 
     named = {device for device in model.devices if task_of(device)}
     used = tuple(sorted({topology.task or "", *hosts, *holders, *map(resolve, named)} - {""}))

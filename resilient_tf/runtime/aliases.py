@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from typing import Any, Callable, Iterable
+from typing import Any, Callable, Iterable, Mapping
 
 import numpy as np
 
@@ -30,14 +30,28 @@ def alias(variable: Variable) -> Any:
 
 def alias_of_op(op: Any, device: str) -> Any:
     """The same shared queue, accumulator or table, in the default graph."""
-    nodes = tf.GraphDef(node=[each.node_def for each in graphs.upstream([op])])
+    return copy_of(op, device).outputs[0]
+
+
+def copy_of(op: Any, device: str, given: Mapping[Any, Any] | None = None) -> Any:
+    """The op and all that it needs, in the default graph. `given` has stand-ins for some of its tensors."""
+    stops = {tensor.op for tensor in given or ()}
+    ops = [each for each in graphs.upstream([op], stop_at=stops.__contains__) if each not in stops]
+    nodes = tf.GraphDef(node=[each.node_def for each in ops])
     for node in nodes.node:
         node.attr.pop("_class", None)
         node.device = device
-        if node.name == op.name and not graphs.attribute(op, "shared_name"):
-            node.attr["shared_name"].s = op.name.encode()
-    (handle,) = tf.import_graph_def(nodes, return_elements=[f"{op.name}:0"])
-    return handle
+        if "shared_name" in node.attr and not node.attr["shared_name"].s:
+            node.attr["shared_name"].s = node.name.encode()
+    stand_ins = {tensor.name: stand_in for tensor, stand_in in (given or {}).items()}
+    return tf.import_graph_def(nodes, stand_ins, return_elements=[op.name])[0]
+
+
+def shape_of(variable: Variable, handle: Any) -> Any:
+    """The real one, which an assignment may have changed."""
+    return (tf.raw_ops.VariableShape if variable.is_resource else tf.raw_ops.Shape)(
+        input=handle, out_type=tf.int64
+    )
 
 
 def value_of(variable: Variable, handle: Any) -> Any:

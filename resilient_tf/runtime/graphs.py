@@ -36,11 +36,15 @@ def op_of(element: Any) -> Any:
     return element if isinstance(element, tf.Operation) else element.op
 
 
-def source_of(tensor: Any) -> Any:
-    """The op whose output reaches `tensor` unchanged."""
+def origin_of(tensor: Any) -> Any:
+    """The output that reaches `tensor` unchanged."""
     while tensor.op.type in _PASS_THROUGH:
         tensor = tensor.op.inputs[0]
-    return tensor.op
+    return tensor
+
+
+def source_of(tensor: Any) -> Any:
+    return origin_of(tensor).op
 
 
 def constant(tensor: Any) -> Any:

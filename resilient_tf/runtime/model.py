@@ -86,6 +86,9 @@ class Model:
         self.weights = {op for op, each in self.variables.items() if each.trainable or each is self.step}
         self.trained = self.weights | {target for op in self.updates for target in self.writers[op]}
         """The variables and tables that training may have changed."""
+        sparse_uses = self.ops_matching(r"Resource(Gather|Scatter|SparseApply)")
+        self.copied_on_read = {graphs.source_of(op.inputs[0]) for op in sparse_uses}
+        """Once a resource variable has been used sparsely, each dense read copies all of it."""
 
     def device_of(self, op: Any) -> str:
         return self.assigned_devices.get(op.name, str(op.device))

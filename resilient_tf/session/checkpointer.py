@@ -31,8 +31,8 @@ from ..recovery.state import SharedState
 from ..runtime import compat
 from ..runtime.compat import tf
 from ..runtime.connection import Connection
-from ..snapshots.manifest import Snapshot
-from ..snapshots.store import SnapshotStore
+from ..snapshots.manifest import SPOOL, Snapshot
+from ..snapshots.store import DamagedSnapshotError, SnapshotStore
 from ..storage.resolver import is_url
 from .caller import BACKGROUND, SCRIPT, Caller
 from .dispatcher import Dispatcher
@@ -45,6 +45,7 @@ from .snapshotter import Snapshotter
 
 _SURVIVABLE = (
     CheckpointDirUnreachableError,
+    DamagedSnapshotError,
     OSError,
     tf.errors.ResourceExhaustedError,
     tf.errors.CancelledError,
@@ -79,6 +80,13 @@ class Save:
     def _is_its_folder(self, folder: str) -> bool:
         # The script may have changed its current directory by the time of the commit.
         return folder == self.folder or self.directory.holds(folder)
+
+
+def _despite_damage(save: Callable[[], str]) -> str:
+    """The store knows of the damage by then, so a second capture builds on none of it."""
+    with contextlib.suppress(DamagedSnapshotError):
+        return save()
+    return save()
 
 
 class Checkpointer:
@@ -118,10 +126,14 @@ class Checkpointer:
 
     def save(self, save: Save, caller: Caller = SCRIPT) -> str:
         """Returns the checkpoint's prefix, after its commit."""
-        try:
+
+        def attempt() -> str:
             with self._in_turn(caller):
                 commit = self._capture_and_queue(save, Urgency.AWAITED, caller)
             return commit.result()
+
+        try:
+            return _despite_damage(attempt)
         except OSError as error:
             raise CheckpointDirUnreachableError(
                 f"{self._job.where} has nowhere to put {save.name} on its way to {save.directory.shown_url} "
@@ -165,15 +177,24 @@ class Checkpointer:
         """Captures on this very connection, with no recovery and no turn, and returns the commit."""
         if self._routes.is_through_servers(save.saver, save.directory):
             return lambda: self._save_on_servers(save, Urgency.LAST, SCRIPT).result()
-        snapshot = self._snapshotter.capture(connection, save.saver, save.directory.local_path)
-        return lambda: self._queue_capture(save, snapshot, Urgency.LAST).result()
+        capture = functools.partial(
+            self._snapshotter.capture, connection, save.saver, save.directory.local_path
+        )
+        ready = [capture()]
+        return lambda: _despite_damage(
+            lambda: self._queue_capture(save, ready.pop() if ready else capture(), Urgency.LAST).result()
+        )
 
     def publish_newest_snapshot(self, describe: Callable[[int | None], Save]) -> str | None:
         """For when the servers are gone: commits the last snapshot, if no checkpoint is as new."""
-        with self._store.newest() as snapshot, contextlib.suppress(SkippedError):
-            if snapshot and snapshot.serial > self._store.committed_serial and snapshot.trained:
-                return self._queue_snapshot(describe(snapshot.step), snapshot, Urgency.LAST).result()
-        return None
+        while True:
+            with self._store.newest() as snapshot, contextlib.suppress(DamagedSnapshotError):
+                is_newer = snapshot and snapshot.serial > self._store.committed_serial and snapshot.trained
+                # Layers that the servers keep are gone with them.
+                if snapshot and is_newer and snapshot.route == SPOOL:
+                    with contextlib.suppress(SkippedError):
+                        return self._queue_snapshot(describe(snapshot.step), snapshot, Urgency.LAST).result()
+                return None
 
     def commit_own_save(self, save: Save, left_list: list[str]) -> None:
         """For a Saver that has just written the checkpoint by itself."""
@@ -199,7 +220,7 @@ class Checkpointer:
 
         def write(connection: Connection) -> int | None:
             with BundleWriter(draft) as writer:
-                capture = Capture(connection, self._contents.slicer, self._job.model.step, optional=False)
+                capture = Capture(connection, self._contents.transfers, self._job.model.step)
                 capture.save(self._contents.layout(saver), writer, scratch)
                 capture.finish()
                 writer.finish()
@@ -267,7 +288,8 @@ class Checkpointer:
 
         def write(commit: Commit) -> str:
             positions = snapshot.read_positions() if self._takes_positions(save) else None
-            return save.directory.commit(snapshot.model, dataclasses.replace(commit, positions=positions))
+            with self._store.as_checkpoint(snapshot, save.directory.local_path) as prefix:
+                return save.directory.commit(prefix, dataclasses.replace(commit, positions=positions))
 
         return self._queue(save, urgency, snapshot.serial, snapshot.step, snapshot.finite, write)
 

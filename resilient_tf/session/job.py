@@ -49,6 +49,10 @@ class Job:
         """Whether what lives on `task` is shared state that outlives this process."""
         return self.placement.task_for(task) != (self.topology.task or "") and self.placement.is_hosted(task)
 
+    def host_of(self, task: str) -> str | None:
+        """The parameter server that `task` stands for, if it is one."""
+        return (self.placement.task_for(task) or task) if self.is_hosted(task) else None
+
     def goes_back(self, holder: Any) -> bool:
         """Whether a rollback concerns this variable or table: all but a task's own local variables."""
         return holder not in self.model.locals or self.is_hosted(graphs.task_of(holder.device))

@@ -22,7 +22,7 @@ from ..runtime.aliases import Inspector
 from ..runtime.compat import tf
 from ..runtime.connection import Connection
 from ..runtime.model import Variable
-from ..snapshots.store import SnapshotStore
+from ..snapshots.store import DamagedSnapshotError, SnapshotStore
 from .caller import Callbacks, Caller, Kind
 from .job import Job
 from .position_keeper import PositionKeeper
@@ -78,13 +78,15 @@ class Loader:
         self._store.begin_run(run.id, stamp.serial if stamp and stamp.run_id == run.id else 0)
 
     def from_snapshot(self, connection: Connection, finite_only: bool = False) -> Load | None:
-        with self._store.newest(finite_only) as snapshot:
-            if snapshot is None:
-                return None
-            self._clock.next_serial(above=snapshot.serial)
-            self._run_saved_model_initialisers(connection)
-            parts = self._store.restore(connection, snapshot, lambda _: True, self._fence(connection))
-            self._load_positions(connection, snapshot.read_positions, SNAPSHOT, snapshot.step)
+        while True:
+            with self._store.newest(finite_only) as snapshot, contextlib.suppress(DamagedSnapshotError):
+                if snapshot is None:
+                    return None
+                self._clock.next_serial(above=snapshot.serial)
+                self._run_saved_model_initialisers(connection)
+                parts = self._store.restore(connection, snapshot, lambda _: True, self._fence(connection))
+                self._load_positions(connection, snapshot.read_positions, SNAPSHOT, snapshot.step)
+                break
         restored = frozenset(part.variable.name for part in parts if part.variable and part.variable.local)
         done = snapshot.trained or self._has_trained
         return Load(
@@ -250,7 +252,10 @@ class Loader:
         if parts:
             with open_checkpoint(prefix) as reader:
                 restore(
-                    connection, self._contents.slicer, [each for each in parts if is_in(each, reader)], reader
+                    connection,
+                    self._contents.transfers,
+                    [each for each in parts if is_in(each, reader)],
+                    reader,
                 )
 
     def _initialise_some(self, connection: Connection, variables: set[Variable]) -> None:
@@ -270,7 +275,9 @@ class Loader:
             with self._callbacks.made_as(Caller(Kind.LOAD, connection)):
                 self._session.run(ops, {**(self._plan.init_feed_dict or {}), **feeds})
 
-        run_initialiser(connection, self._contents.slicer, self._job.model, init_op, self._job.options, run)
+        run_initialiser(
+            connection, self._contents.transfers, self._job.model, init_op, self._job.options, run
+        )
 
     def _run_saved_model_initialisers(self, connection: Connection) -> None:
         connection.run(self._plan.graph.get_collection(compat.SAVED_MODEL_INITIALIZERS))

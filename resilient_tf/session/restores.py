@@ -128,7 +128,7 @@ class Restores:
         """Returns whether it could."""
 
         def write(connection: Connection) -> None:
-            restore(connection, self._contents.slicer, parts, reader, lambda: self._confirm(connection))
+            restore(connection, self._contents.transfers, parts, reader, lambda: self._confirm(connection))
 
         try:
             with open_checkpoint(prefix) as reader:

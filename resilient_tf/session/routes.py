@@ -8,6 +8,7 @@ from ..checkpoint.contents import Contents
 from ..checkpoint.directory import RunDirectory
 from ..cluster.disks import check_directory
 from ..runtime.compat import tf
+from ..snapshots.manifest import DIRECTORY, SPOOL
 from ..snapshots.spool import free_bytes
 from ..snapshots.store import SnapshotStore
 from .job import Job
@@ -20,25 +21,40 @@ class Routes:
         self._through_servers: dict[tuple[Any, str], bool] = {}
 
     def is_through_servers(self, saver: Any, directory: RunDirectory) -> bool:
-        """If so, it raises unless every server reaches the directory."""
-        job, key = self._job, (saver, directory.url)
+        """If there is no other way, it raises unless every server reaches the directory."""
+        key = saver, directory.url
         if key not in self._through_servers:
-            reason = None if job.in_process else self._why_not_through_here(saver, directory)
-            if reason is not None:
-                fix = f"The servers have to write the checkpoints themselves, because {reason}."
-                tasks = job.placement.stateful
-                check_directory(directory.url, job.plan.master, sorted(tasks), job.topology, fix=fix)
-                self._snapshotter.disable(f"{fix} There will be no snapshots.")
-            self._through_servers[key] = reason is not None
+            self._through_servers[key] = not self._job.in_process and self._decide(saver, directory)
         return self._through_servers[key]
 
-    def _why_not_through_here(self, saver: Any, directory: RunDirectory) -> str | None:
+    def _decide(self, saver: Any, directory: RunDirectory) -> bool:
         job, nbytes = self._job, self._contents.nbytes
-        room = self._store.capacity()
-        if job.options.spool_max_bytes is None:
-            room = max(room, free_bytes(directory.local_path) // 2)
+        route = self._store.route() if self._snapshotter.enabled else SPOOL
+        opaque, room = (
+            self._opaque_value(saver),
+            max(self._store.capacity(), self._room_beside(directory, route)),
+        )
+        reason = opaque
         if nbytes > room:
-            return f"the model's {nbytes:,} bytes exceed the spool's {room:,} (spool_max_bytes, spool_dir)"
+            reason = f"the model's {nbytes:,} bytes exceed the spool's {room:,} (spool_max_bytes, spool_dir)"
+        if reason is None:
+            return route == DIRECTORY and directory is job.plan.directory and self._is_sharded(saver)
+        fix = f"The servers have to write the checkpoints themselves, because {reason}."
+        check_directory(directory.url, job.plan.master, sorted(job.placement.stateful), job.topology, fix=fix)
+        if opaque or route == SPOOL:
+            self._snapshotter.disable(f"{fix} There will be no snapshots.")
+        return True
+
+    def _room_beside(self, directory: RunDirectory, route: str) -> int:
+        """A limit on the spool holds for a checkpoint too, unless the servers keep the snapshots."""
+        is_limited = self._job.options.spool_max_bytes is not None and route == SPOOL
+        return 0 if is_limited else free_bytes(directory.local_path) // 2
+
+    def _is_sharded(self, saver: Any) -> bool:
+        return bool(self._contents.layout(saver).entries and saver.saver_def.sharded)
+
+    def _opaque_value(self, saver: Any) -> str | None:
+        job = self._job
         if not job.plan.graph.get_collection(tf.GraphKeys.SAVEABLE_OBJECTS):
             return None
         for op in self._contents.layout(saver).native:

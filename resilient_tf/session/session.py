@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import functools
 import sys
 import time
 from typing import Any, Callable, Iterator
@@ -34,8 +35,12 @@ from ..runtime.compat import tf
 from ..runtime.connection import Connection
 from ..runtime.model import is_shared
 from ..runtime.step_lock import StepLock
+from ..snapshots.large_variables import LargeVariables
+from ..snapshots.layer_routes import LayerRoutes
 from ..snapshots.spool import Spool
 from ..snapshots.spool_store import SpoolStore, clear_debris
+from ..snapshots.tracked import find_large
+from ..storage.resolver import is_url
 from .blocked_runs import BlockedRuns
 from .caller import BACKGROUND, SCRIPT, Callbacks, Caller, HooksMissedRecovery, Kind
 from .checkpointer import Checkpointer
@@ -283,13 +288,7 @@ class ResilientSession(compat.ForwardingSession):
 
         saver = plan.schedule.saver if plan.schedule else plan.saver
         self._contents = contents = Contents(job.model, saver, job.in_process, job.is_hosted)
-        hosts = " ".join(map(job.topology.describe, job.placement.hosts))
-        spool = Spool(
-            options.spool_dir,
-            plan.directory.url if plan.directory else job.task + hosts,
-            options.spool_max_bytes,
-        )
-        self._store = store = SpoolStore(spool, job.model, contents)
+        self._store = store = _store_for(job, contents)
         self._snapshotter = snapshotter = Snapshotter(
             job, state, store, contents, progress, step_lock, redo_log, keeper, confirm, clock
         )
@@ -451,6 +450,18 @@ class ResilientSession(compat.ForwardingSession):
             self._store.discard()
         if self._job.plan.is_chief:
             self._store.close()
+
+
+def _store_for(job: Job, contents: Contents) -> SpoolStore:
+    options, directory = job.options, job.plan.directory
+    hosts = " ".join(map(job.topology.describe, job.placement.hosts))
+    spool = Spool(
+        options.spool_dir, directory.url if directory else job.task + hosts, options.spool_max_bytes
+    )
+    plain_path = directory.url if directory and not is_url(directory.url) else None
+    routes = LayerRoutes(spool, plain_path, job.plan.master, job.placement, job.topology)
+    find = functools.lru_cache(maxsize=None)(lambda: find_large(job.model, contents, job.host_of))
+    return SpoolStore(spool, job.model, contents, LargeVariables(find, contents, routes, spool.capacity))
 
 
 def _role(job: Job, *arguments: Any) -> roles.Role:

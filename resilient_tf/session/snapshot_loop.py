@@ -40,7 +40,7 @@ def take_snapshots(
             if (seen.workers or len(job.topology.workers) > 1) and tick % _TICKS_PER_POLL == 0:
                 snapshotter.answer_requests(seen.connection)
             if snapshotter.is_due():
-                snapshotter.take(seen.connection)
+                snapshotter.take(seen.connection, may_yield=True)
                 failures = 0
         except Exception as error:
             meaning = classify(error, job.options.retry)

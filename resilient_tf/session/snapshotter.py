@@ -7,14 +7,15 @@ import threading
 import time
 from typing import Any, Callable
 
-from ..checkpoint.capture import SlowLinkError
 from ..checkpoint.contents import Contents
+from ..checkpoint.meter import Meter, SlowLinkError
 from ..clock import Clock
 from ..log import Warnings
 from ..recovery.state import SharedState
 from ..runtime.connection import Connection
 from ..runtime.step_lock import STEP_PATIENCE_SECS, StepLock
-from ..snapshots.manifest import Snapshot
+from ..snapshots.link_check import LinkCheck
+from ..snapshots.manifest import SPOOL, Snapshot
 from ..snapshots.schedule import LEAST_INTERVAL_SECS, Moment, Pace
 from ..snapshots.store import Origin, SnapshotStore
 from .job import Job
@@ -23,7 +24,6 @@ from .progress import Progress
 from .redo_log import RedoLog
 
 _RETRY_SECS = 5.0
-_TYPICAL_BYTES_PER_SEC = 500e6
 
 
 class _HalfRestored(Exception):
@@ -52,7 +52,9 @@ class Snapshotter:
         self._patience_secs = 0.1 if job.coupling.aggregating else STEP_PATIENCE_SECS
         self._warnings = Warnings()
         self._lock = threading.Lock()
-        self._pace = Pace(job.options.snapshot_budget)
+        self._turn = threading.Lock()
+        """A capture builds on the one before, so they read the servers one at a time."""
+        self._pace, self._link_check = Pace(job.options.snapshot_budget), LinkCheck()
         self._captures: set[object] = set()
         self._warm_connection: Connection | None = None
         self._taken_at: float | None = None
@@ -83,16 +85,23 @@ class Snapshotter:
     def postpone(self, seconds: float = LEAST_INTERVAL_SECS) -> None:
         self._not_before = time.monotonic() + seconds
 
-    def take(self, connection: Connection, patience_secs: float = float("inf")) -> None:
+    def take(
+        self, connection: Connection, patience_secs: float = float("inf"), may_yield: bool = False
+    ) -> None:
         """Takes a snapshot. Trouble with the store or a slow link only warns."""
         if not self.enabled:
             return
         self.postpone(_RETRY_SECS)
+        budget, began = self._job.options.snapshot_budget, time.monotonic()
         try:
+            is_warm = may_yield and connection is self._warm_connection
+            meter = self._link_check.meter(connection, (self.age_secs() or 0) * budget, is_warm)
             with contextlib.suppress(OSError, _HalfRestored):
-                self._store.release(self._capture(connection, self._contents.saver, patience_secs, None))
+                self._store.release(
+                    self._capture(connection, self._contents.saver, patience_secs, meter, None)
+                )
         except SlowLinkError as error:
-            self.postpone(_RETRY_SECS / self._job.options.snapshot_budget)
+            self.postpone((time.monotonic() - began) / budget)
             self._warnings.once("slow", f"The link is slow ({error}), so snapshots give way to training.")
 
     def answer_requests(self, connection: Connection) -> None:
@@ -105,7 +114,7 @@ class Snapshotter:
         token = object()
         self._captures.add(token)
         try:
-            return self._capture(connection, saver, self._patience_secs, fallback)
+            return self._capture(connection, saver, self._patience_secs, Meter(), fallback)
         finally:
             self._captures.discard(token)
 
@@ -117,34 +126,39 @@ class Snapshotter:
         self._step_lock.shut(grace_secs, self._patience_secs, connection.abandoned.is_set)
 
     def _capture(
-        self, connection: Connection, saver: Any, patience_secs: float, fallback: str | None
+        self, connection: Connection, saver: Any, patience_secs: float, meter: Meter, fallback: str | None
     ) -> Snapshot:
         keep, streams = self.enabled and self._contents.is_like_ours(saver), self.streams
+        keep = keep and (fallback is None or self._store.route() == SPOOL)
         seen, began = (self._progress.writes, self._state.now.workers), [self._now()]
 
-        def hold(fetch: Callable[[], None]) -> Origin:
+        def hold(fetch: Callable[[int], None]) -> Origin:
             records = self._keeper.read_records(connection)
             positions: list[bytes | None] = [None]
 
-            def fetch_all() -> None:
-                positions[0] = self._keeper.capture(connection, records, fetch, streams)
+            def fetch_all(serial: int) -> None:
+                positions[0] = self._keeper.capture(connection, records, lambda: fetch(serial), streams)
 
+            turn.close()
             with contextlib.ExitStack() as pause:
                 if not streams:
                     pause.enter_context(self._step_lock.paused(patience_secs, connection.abandoned.is_set))
+                # Only now, since the step that a pause waits for may need a thread that is saving.
+                turn.enter_context(self._turn)
                 began[0] = self._now()
                 origin = self._fetch(fetch_all, may_overlap_steps=streams, is_optional=fallback is None)
             self._confirm(connection)
             return origin._replace(positions=positions[0])
 
-        snapshot = self._store.capture(connection, saver, hold, keep, fallback)
+        with contextlib.ExitStack() as turn:
+            snapshot = self._store.capture(connection, saver, hold, meter, keep, fallback)
         if keep:
             self._redo_log.forget_before(snapshot.serial, with_locals=True)
             # The first capture in a session also pays for TensorFlow's preparing it.
-            is_warm = connection is self._warm_connection
-            most_secs = float("inf") if is_warm else self._contents.nbytes / _TYPICAL_BYTES_PER_SEC
+            most_secs = float("inf") if connection is self._warm_connection else self._store.copy_secs()
             with self._lock:
                 self._pace.record(began[0], self._now(), streams, most_secs)
+                self._link_check.learn(meter)
             self._warm_connection, self._taken_at, self._not_before, self._seen = (
                 connection,
                 began[0].time,
@@ -153,14 +167,14 @@ class Snapshotter:
             )
         return snapshot
 
-    def _fetch(self, fetch: Callable[[], None], may_overlap_steps: bool, is_optional: bool) -> Origin:
+    def _fetch(self, fetch: Callable[[int], None], may_overlap_steps: bool, is_optional: bool) -> Origin:
         lock, progress = self._step_lock, self._progress
         # During a pause, only a step that was already in flight can end.
         for _ in range(2):
             ended, restores, state = lock.ended, progress.restores, self._state.now
             origin = Origin(self._clock.next_serial(), state.load.id, state.load.warm_start_done)
             progress.note_capture(origin.serial)
-            fetch()
+            fetch(origin.serial)
             if is_optional and (progress.is_restoring or progress.restores != restores):
                 raise _HalfRestored
             if may_overlap_steps or lock.ended == ended:

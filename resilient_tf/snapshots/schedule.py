@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 LEAST_INTERVAL_SECS = 1.0
 # Closer than this, so little work is at risk that a capture is charged in full.
-_SHORT_INTERVAL_SECS = 10.0
+_SHORT_INTERVAL_SECS = 2.0
 # A capture that steps do not feel still loads the servers and the network.
 _LEAST_SHARE = 0.25
 _LEAST_STEPS_TO_TELL = 20
+_CAPTURES_POOLED = 8
 
 
 class Moment(NamedTuple):
@@ -26,7 +27,8 @@ class Pace:
     def __init__(self, budget: float) -> None:
         self._budget = budget
         self._lengths: collections.deque[float] = collections.deque(maxlen=3)
-        self._shares: collections.deque[float] = collections.deque(maxlen=3)
+        self._steps: collections.deque[tuple[float, int]] = collections.deque(maxlen=_CAPTURES_POOLED)
+        """For each capture, the steps that this task would have made meanwhile, and those that it made."""
         self._last_end: Moment | None = None
 
     def record(self, began: Moment, ended: Moment, streamed: bool, at_most_secs: float) -> None:
@@ -34,11 +36,11 @@ class Pace:
         self._lengths.append(min(length, at_most_secs))
         if streamed and last is not None and began.time > last.time:
             usual = length * (began.steps - last.steps) / (began.time - last.time)
-            can_tell = usual >= _LEAST_STEPS_TO_TELL
-            self._shares.append(1 - (ended.steps - began.steps) / usual if can_tell else 1.0)
+            self._steps.append((usual, ended.steps - began.steps))
 
     def interval_secs(self, streams: bool) -> float:
         """From the start of one capture to that of the next."""
         in_full = statistics.median(self._lengths or [0.0]) / self._budget
-        share = max(statistics.median(self._shares or [0.0]), _LEAST_SHARE) if streams else 1.0
+        usual, made = sum(each for each, _ in self._steps), sum(each for _, each in self._steps)
+        share = max(1 - made / usual, _LEAST_SHARE) if streams and usual >= _LEAST_STEPS_TO_TELL else 1.0
         return max(share * in_full, min(in_full, _SHORT_INTERVAL_SECS), LEAST_INTERVAL_SECS)

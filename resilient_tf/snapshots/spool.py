@@ -17,6 +17,9 @@ from . import manifest
 from .manifest import Snapshot
 
 _KEPT = 2
+_LAYERS = "layers"
+# The share of the model that the earlier snapshots of a chain may add to it.
+_EARLIER_SHARE = 0.1
 _LOCK_WAIT_SECS = 30.0
 
 
@@ -33,6 +36,7 @@ class Spool:
     def __init__(self, parent: str | None, key: str, max_bytes: int | None) -> None:
         name = f"resilient_tf-spool-{os.getuid()}-{hashlib.sha256(os.fsencode(key)).hexdigest()[:16]}"
         self.path = os.path.join(os.path.abspath(parent or default_spool_dir()), name)
+        self.layers_path = os.path.join(self.path, _LAYERS)
         self._max_bytes = max_bytes
         self._pins: dict[str, list[int]] = {}
         self._lock = threading.Lock()
@@ -40,7 +44,7 @@ class Spool:
     def capacity(self) -> int:
         if self._max_bytes is not None:
             return self._max_bytes
-        held = sum(_size(path) for path in self._folders())
+        held = sum(_size(path) for path in (*self._folders(), self.layers_path))
         return (free_bytes(self.path) + held) // 2
 
     def snapshots(self) -> list[Snapshot]:
@@ -57,6 +61,11 @@ class Spool:
             folder = tempfile.mkdtemp(prefix="snapshot-", dir=self.path)
             self._pin(folder)
         return folder
+
+    def pin(self, folder: str) -> None:
+        """Once more, for one that is pinned."""
+        with self._lock:
+            self._pin(folder)
 
     def unpin(self, folder: str) -> None:
         with self._lock:
@@ -81,15 +90,24 @@ class Spool:
             for snapshot in snapshots:
                 self.unpin(snapshot.directory)
 
-    def trim(self, snapshot_bytes: int) -> None:
-        """Keeps the newest snapshots, as far as they leave room for one more, and clears debris."""
-        count = min(_KEPT, self.capacity() // max(1, snapshot_bytes) - 1)
+    def trim(self, snapshot_bytes: int, chained_bytes: int = 0) -> None:
+        """Keeps the newest snapshots, as far as they leave room for one more, and clears debris.
+
+        `snapshot_bytes` is what each needs for itself, and `chained_bytes` the rest of the model.
+        """
+        count = min(_KEPT, (self.capacity() - _size(self.layers_path)) // max(1, snapshot_bytes) - 1)
         with self._locked():
             snapshots = self.snapshots()
             # A disk that has filled up must not cost the last good one.
             kept = snapshots[: max(count, 1 if self._max_bytes is None else 0)]
             if count > 1 and not any(snapshot.weights_finite for snapshot in kept):
                 kept[1:] = [snapshot for snapshot in snapshots if snapshot.weights_finite][:1] or kept[1:]
+            if count > 1 and chained_bytes:
+                # One of these is still whole if an increment is damaged.
+                layers = kept[0].layer_names if kept else set()
+                earlier = [each for each in snapshots[count:] if each.chains and each.layer_names <= layers]
+                room = int(_EARLIER_SHARE * chained_bytes) // max(1, snapshot_bytes)
+                kept += earlier[-1:] + earlier[:room]
             self._remove_unpinned(set(self._folders()) - {each.directory for each in kept})
 
     def remove(self, folders: Iterable[str]) -> None:
@@ -104,6 +122,8 @@ class Spool:
                 shutil.rmtree(folder, ignore_errors=True)
             self._remove_unpinned(debris)
             if self._is_ours():
+                with contextlib.suppress(OSError):
+                    os.rmdir(self.layers_path)
                 os.rmdir(self.path)
 
     @contextlib.contextmanager
@@ -136,7 +156,7 @@ class Spool:
     def _folders(self) -> list[str]:
         with contextlib.suppress(OSError):
             if self._is_ours():
-                return [os.path.join(self.path, name) for name in os.listdir(self.path)]
+                return [os.path.join(self.path, name) for name in os.listdir(self.path) if name != _LAYERS]
         return []
 
 

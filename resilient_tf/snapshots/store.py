@@ -6,6 +6,7 @@ import abc
 from typing import Any, Callable, ContextManager, NamedTuple
 
 from ..checkpoint.layout import Assignment
+from ..checkpoint.meter import Meter
 from ..runtime.connection import Connection
 from .manifest import Snapshot
 
@@ -19,8 +20,15 @@ class Origin(NamedTuple):
     positions: bytes | None = None
 
 
-Hold = Callable[[Callable[[], None]], Origin]
-"""Calls the function, which reads the servers, while their state stands still. It may call it twice."""
+Hold = Callable[[Callable[[int], None]], Origin]
+"""Calls the function with a serial, to read the servers while their state stands still. It may call it twice.
+
+From then until the capture returns, no other capture reads them.
+"""
+
+
+class DamagedSnapshotError(Exception):
+    """The store has warned, and will not offer that snapshot again."""
 
 
 class SnapshotStore(abc.ABC):
@@ -41,8 +49,16 @@ class SnapshotStore(abc.ABC):
     def capacity(self) -> int: ...
 
     @abc.abstractmethod
+    def route(self) -> str:
+        """Where it keeps the large variables. Unless that is the spool, a checkpoint is no snapshot."""
+
+    @abc.abstractmethod
+    def copy_secs(self) -> float:
+        """What a capture is likely to take, once TensorFlow has prepared it and each variable has a base."""
+
+    @abc.abstractmethod
     def capture(
-        self, connection: Connection, saver: Any, hold: Hold, keep: bool, fallback: str | None
+        self, connection: Connection, saver: Any, hold: Hold, meter: Meter, keep: bool, fallback: str | None
     ) -> Snapshot:
         """Call `release` afterwards.
 
@@ -50,6 +66,7 @@ class SnapshotStore(abc.ABC):
             connection: It is not replaced half-way.
             saver: What to capture.
             hold: Keeps the state still.
+            meter: Paces the transfer.
             keep: Whether to add all other state, and keep the whole as a snapshot.
             fallback: A folder for a checkpoint's capture, if the store has no room. Without one, the capture
                 is optional, and may raise `OSError` or `SlowLinkError`.
@@ -57,6 +74,10 @@ class SnapshotStore(abc.ABC):
 
     @abc.abstractmethod
     def release(self, snapshot: Snapshot) -> None: ...
+
+    @abc.abstractmethod
+    def as_checkpoint(self, snapshot: Snapshot, fallback: str) -> ContextManager[str]:
+        """The prefix of one whole checkpoint, for the length of the block. Raises `DamagedSnapshotError`."""
 
     @abc.abstractmethod
     def newest(self, finite_only: bool = False) -> ContextManager[Snapshot | None]:
@@ -70,7 +91,7 @@ class SnapshotStore(abc.ABC):
         wanted: Callable[[Assignment], bool],
         before_write: Callable[[], None],
     ) -> list[Assignment]:
-        """Returns what it has restored."""
+        """Returns what it has restored. Raises `DamagedSnapshotError`, perhaps half-way."""
 
     @abc.abstractmethod
     def discard(self) -> None:
