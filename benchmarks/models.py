@@ -117,4 +117,6 @@ def convnet(job: Job) -> Model:
     return Model(tf.reduce_mean(losses), accuracy=tf.reduce_mean(tf.cast(right, tf.float32)))
 
 
-MODELS = {build.__name__: build for build in (small, empty, tables, sparse, dense, download, embeddings, convnet)}
+MODELS = {
+    build.__name__: build for build in (small, empty, tables, sparse, dense, download, embeddings, convnet)
+}

@@ -23,7 +23,9 @@ _TUNED_GRPC = (
 class Trial(Cluster):
     """Ours gets private disks, and stock a shared one. Tuned stock is restarted whenever it crashes."""
 
-    def __init__(self, side: str, job: Job, ps: int = 2, workers: int = 2, shared_disk: bool = False, **more: Any) -> None:
+    def __init__(
+        self, side: str, job: Job, ps: int = 2, workers: int = 2, shared_disk: bool = False, **more: Any
+    ) -> None:
         env = {"TF_GRPC_DEFAULT_OPTIONS": _TUNED_GRPC} if side == TUNED else {}
         if job.installed and side == OURS:
             more["setup"] = rtf.install

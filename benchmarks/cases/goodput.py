@@ -57,7 +57,9 @@ def _figures(result: Result, start: float, period: float, kinds: list[str]) -> F
     }
 
 
-def _goodput(name: str, what: str, job: Job, target: Target, sides: tuple[str, ...] = (OURS, TUNED), kept: float = 1) -> Case:
+def _goodput(
+    name: str, what: str, job: Job, target: Target, sides: tuple[str, ...] = (OURS, TUNED), kept: float = 1
+) -> Case:
     def run(setting: Setting) -> Figures:
         chance = random.Random(setting.seed)
         # Drawn without putting back, so that each run meets every kind.
@@ -115,11 +117,24 @@ CASES = [
         budget_secs=120,
     ),
     _goodput("goodput", "The small model", Job(tuned_save_secs=2), at_least(0.95), (OURS, STOCK, TUNED)),
-    _goodput("goodput-100mib", "100 MiB that snapshots take whole", Job("dense", 100, tuned_save_secs=4), _AHEAD),
-    _goodput("goodput-1gib", "1 GiB that snapshots take whole", Job("dense", 1024, tuned_save_secs=10), _AHEAD),
-    _goodput("goodput-sparse-1gib", "1 GiB of sparse tables", Job("sparse", 1024, tuned_save_secs=10), at_least(0.95)),
     _goodput(
-        "goodput-sparse-4gib", "4 GiB of sparse tables", Job("sparse", 4096, tuned_save_secs=30), _AHEAD, kept=1.25
+        "goodput-100mib", "100 MiB that snapshots take whole", Job("dense", 100, tuned_save_secs=4), _AHEAD
+    ),
+    _goodput(
+        "goodput-1gib", "1 GiB that snapshots take whole", Job("dense", 1024, tuned_save_secs=10), _AHEAD
+    ),
+    _goodput(
+        "goodput-sparse-1gib",
+        "1 GiB of sparse tables",
+        Job("sparse", 1024, tuned_save_secs=10),
+        at_least(0.95),
+    ),
+    _goodput(
+        "goodput-sparse-4gib",
+        "4 GiB of sparse tables",
+        Job("sparse", 4096, tuned_save_secs=30),
+        _AHEAD,
+        kept=1.25,
     ),
     _goodput(
         "goodput-sync",

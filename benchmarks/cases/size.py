@@ -106,7 +106,9 @@ CASES = [
     Case(
         "killed-ps-10000-variables",
         "A PS is killed under one worker with 10,000 small variables.",
-        lambda setting: _killed_ps(setting.side, Job("tables", 0, int(setting.size(10_000, 100)), tuned_save_secs=600), 1),
+        lambda setting: _killed_ps(
+            setting.side, Job("tables", 0, int(setting.size(10_000, 100)), tuned_save_secs=600), 1
+        ),
         [Measure("time to recover", "s", at_most(1, TUNED)), Measure("chief's memory", "MiB", at_most(1536))],
         (OURS, TUNED),
     ),

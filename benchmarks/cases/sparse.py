@@ -15,7 +15,13 @@ _PHASES = 3
 def _killed_ps(gib: int, save_secs: float, share: float) -> Case:
     def run(setting: Setting) -> dict[str, float]:
         period = setting.size(save_secs, 1)
-        job = Job("sparse", setting.size(1024 * gib, 64), pace_secs=0, least_step_secs=_STEP_SECS, tuned_save_secs=period)
+        job = Job(
+            "sparse",
+            setting.size(1024 * gib, 64),
+            pace_secs=0,
+            least_step_secs=_STEP_SECS,
+            tuned_save_secs=period,
+        )
         with Trial(setting.side, job, proxies=False) as trial:
             trial.warm_up(period * (1 + (setting.seed % _PHASES + 0.5) / _PHASES))
             servers = [psutil.Process(trial.result()[f"ps:{index}"].pid) for index in range(2)]
@@ -26,8 +32,8 @@ def _killed_ps(gib: int, save_secs: float, share: float) -> Case:
 
     method = (
         f"{gib} GiB in 16 tables, of which two workers change about 15,000 rows of 256 bytes a second. Tuned "
-        f"stock saves every {save_secs:g} s. A PS is killed for 1 s in the second such period: after a sixth, "
-        "a half or five sixths of it, by seed. The cost is the work lost and the time to recover."
+        f"stock saves every {save_secs:g} s. A PS is killed for 1 s in the second such period: after a "
+        "sixth, a half or five sixths of it, by seed. The cost is the work lost and the time to recover."
     )
     measures = [
         Measure("cost", "s", at_most(share, TUNED)),
@@ -52,8 +58,8 @@ CASES = [
     _killed_ps(4, 30, 1 / 3),
     Case(
         "bytes-moved",
-        "1 GiB of tables is saved, trained for 200 steps and saved again. The second save's bytes are counted "
-        "on the chief's connections, and the changed rows by comparing the two checkpoints.",
+        "1 GiB of tables is saved, trained for 200 steps and saved again. The second save's bytes are "
+        "counted on the chief's connections, and the changed rows by comparing the two checkpoints.",
         _bytes_moved,
         [Measure("moved", "MiB"), Measure("moved for each that changed", "x", at_most(1.5))],
         (OURS,),

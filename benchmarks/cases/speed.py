@@ -33,7 +33,15 @@ def _pin(trial: Trial, cores: list[int]) -> None:
                 os.sched_setaffinity(thread.id, cores)
 
 
-def _rate(name: str, model: str, what: str, share: float, from_dataset: bool = False, mib: float = 1, timed_secs: int = _TIMED_SECS) -> Case:
+def _rate(
+    name: str,
+    model: str,
+    what: str,
+    share: float,
+    from_dataset: bool = False,
+    mib: float = 1,
+    timed_secs: int = _TIMED_SECS,
+) -> Case:
     def run(setting: Setting) -> dict[str, float]:
         data = digits() if model == "convnet" else None
         job = Job(model, setting.size(mib, mib / 32), data=data, from_dataset=from_dataset)

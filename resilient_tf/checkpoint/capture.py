@@ -20,6 +20,7 @@ from . import slices
 from .bundle import BundleWriter, open_checkpoint
 from .layout import Entry, SaveLayout
 from .meter import Meter
+from .packs import Packs
 from .tables import TableTransfer, export_behind
 
 # Up to this much is held in memory, so that training need not wait while it is written.
@@ -30,23 +31,11 @@ before_fetch: list[Callable[[], None]] = []
 
 
 class Transfers(NamedTuple):
-    """What moves state that is too large for one call."""
+    """What moves state that is too large for one call, or too small for a call of its own."""
 
     slicer: slices.Slicer
     tables: TableTransfer
-
-
-def batches(items: Iterable[Any], size_of: Callable[[Any], int]) -> list[list[Any]]:
-    """Always the same groups for the same items, because TensorFlow prepares each new set of fetches."""
-    groups: list[list[Any]] = []
-    room = -1
-    for item in items:
-        if size_of(item) > room:
-            groups.append([])
-            room = 2 * slices.SLICE_BYTES
-        groups[-1].append(item)
-        room -= size_of(item)
-    return groups
+    packs: Packs
 
 
 class Capture:
@@ -67,7 +56,7 @@ class Capture:
         """The variables that hold NaN, and the trainable ones that hold an infinity."""
         self.weights_finite = True
         self.table_bytes: dict[str, int] = {}
-        self._connection, (self._slicer, self._tables) = connection, transfers
+        self._connection, (self._slicer, self._tables, self._packs) = connection, transfers
         self._optional, self._meter, self._left_out = optional, meter or Meter(), left_out
         self._held: list[Callable[[], None]] = []
         self._fetched_bytes = 0
@@ -132,16 +121,21 @@ class Capture:
             else:
                 # A table's keys and values must come from one export.
                 private[export].append(entry)
-        for batch in [*batches(small, lambda entry: entry.nbytes), *private.values()]:
-            began = time.monotonic()
-            arrays = self._connection.run_on(batch[0].tensor.graph, [entry.tensor for entry in batch])
-            nbytes = sum(getattr(array, "nbytes", 0) for array in arrays)
-            self._meter.note(task, nbytes, began)
-            self._store_or_hold(functools.partial(self._store, batch, arrays, writer), nbytes)
+        packs, small = ([], small) if self._connection.in_process else self._packs.divide(small)
+        for batch in packs:
+            self._fetch_batch(task, batch, writer, is_pack=True)
+        for batch in [*slices.batches(small, lambda entry: entry.nbytes), *private.values()]:
+            self._fetch_batch(task, batch, writer, is_pack=False)
         if shared:
             self._fetch_tables(task, shared, writer)
 
-    def _store_or_hold(self, store: Callable[[], None], nbytes: int) -> None:
+    def _fetch_batch(self, task: str, batch: list[Entry], writer: BundleWriter, is_pack: bool) -> None:
+        began = time.monotonic()
+        arrays = self._packs.read(self._connection, batch) if is_pack else None
+        arrays = arrays or self._connection.run_on(batch[0].tensor.graph, [entry.tensor for entry in batch])
+        nbytes = sum(getattr(array, "nbytes", 0) for array in arrays)
+        self._meter.note(task, nbytes, began)
+        store = functools.partial(self._store, batch, arrays, writer)
         self._fetched_bytes += nbytes
         if self._fetched_bytes <= _HELD_BYTES:
             self._held.append(store)

@@ -9,6 +9,7 @@ from ..runtime.model import Model
 from .capture import Transfers
 from .layout import Assignment, SaveLayout, assignments
 from .omissions import Omissions
+from .packs import Packs
 from .remainder import Remainder, Tables
 from .slices import Slicer
 from .tables import TableTransfer
@@ -21,7 +22,7 @@ class Contents:
     def __init__(self, model: Model, saver: Any, in_process: bool, is_hosted: Callable[[str], bool]) -> None:
         self.saver = saver
         """The one whose checkpoints are the run's."""
-        self.transfers = Transfers(Slicer(model), TableTransfer(model))
+        self.transfers = Transfers(Slicer(model), TableTransfer(model), Packs(model))
         self.table_bytes: dict[str, int] = {}
         """By checkpoint key, as the last capture found them."""
         self._variable_bytes = sum(variable.nbytes for variable in model.state)

@@ -1,4 +1,4 @@
-"""Pushes checkpoint files on this machine into the cluster, so that no server needs a disk."""
+"""Brings checkpoint files on this machine into the cluster. No server needs a disk."""
 
 from __future__ import annotations
 
@@ -19,7 +19,8 @@ from ..storage.redaction import redact
 from . import slices
 from .bundle import Box, BundleError, MissingFileError, Reader, open_checkpoint
 from .bundle.tensors import volume
-from .capture import Transfers, batches
+from .capture import Transfers
+from .direct_reads import read_on_server
 from .layout import Assignment, Entry, assignments, built_in_prefixes
 from .lookup import literal_prefix, local_prefix
 
@@ -89,8 +90,8 @@ def restore(
         connection.run_on(native[0].op.graph, [part.op for part in native], feeds)
     in_parallel(
         [
-            functools.partial(_restore_task, connection, transfers, each, reader, before_write)
-            for each in by_task.values()
+            functools.partial(_restore_task, connection, transfers, task, each, reader, before_write)
+            for (task, _), each in by_task.items()
         ]
     )
 
@@ -98,6 +99,7 @@ def restore(
 def _restore_task(
     connection: Connection,
     transfers: Transfers,
+    task: str,
     parts: list[Assignment],
     reader: Reader,
     before_write: Callable[[], None],
@@ -109,7 +111,7 @@ def _restore_task(
         return sum(volume(shape) * slices.item_bytes(dtype) for dtype, shape in stored)
 
     small = []
-    for part in parts:
+    for part in read_on_server(connection, task, parts, reader.prefix, before_write):
         if part.variable is not None and slices.is_big(part.variable):
             read = functools.partial(_read_within, reader, part.entries[0])
             transfers.slicer.write(connection, part.variable, read, before_write)
@@ -117,7 +119,12 @@ def _restore_task(
             transfers.tables.write(connection, part, reader, before_write)
         else:
             small.append(part)
-    for batch in batches(small, stored_bytes):
+    packs, small = transfers.packs.divide(small)
+    for pack in packs:
+        arrays = [reader.read(part.entries[0].key, part.entries[0].box) for part in pack]
+        before_write()
+        transfers.packs.write(connection, pack, arrays)
+    for batch in slices.batches(small, stored_bytes):
         feeds = {entry.tensor: reader.read(entry.key, entry.box) for part in batch for entry in part.entries}
         before_write()
         connection.run_on(batch[0].op.graph, [part.op for part in batch], feeds)

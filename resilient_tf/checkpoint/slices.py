@@ -6,7 +6,7 @@ import functools
 import itertools
 import threading
 import time
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Iterable, Iterator
 
 from ..calls import in_parallel
 from ..runtime import aliases, compat
@@ -29,6 +29,19 @@ def item_bytes(dtype: Any) -> int:
 
 def is_big(variable: Variable | None) -> bool:
     return variable is not None and variable.nbytes > SLICE_BYTES
+
+
+def batches(items: Iterable[Any], size_of: Callable[[Any], int]) -> list[list[Any]]:
+    """Always the same groups for the same items, because TensorFlow prepares each new set of fetches."""
+    groups: list[list[Any]] = []
+    room = -1
+    for item in items:
+        if size_of(item) > room:
+            groups.append([])
+            room = 2 * SLICE_BYTES
+        groups[-1].append(item)
+        room -= size_of(item)
+    return groups
 
 
 def boxes(shape: tuple[int, ...], most_values: Callable[[], int]) -> Iterator[Box]:

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import collections
 import threading
 from typing import Any, Callable, Iterable, Mapping
 
 import numpy as np
 
 from . import graphs
+from .bulk import BulkGraph
 from .compat import tf
 from .connection import Connection
 from .model import Model, Variable
 
 CONTAINER = "resilient-tf"
 """Where a server keeps resources of our own."""
+_Question = Callable[[BulkGraph, Variable, str], str]
 
 
 def alias(variable: Variable) -> Any:
@@ -66,45 +69,70 @@ def is_initialised(variable: Variable, handle: Any) -> Any:
     return tf.raw_ops.IsVariableInitialized(ref=handle)
 
 
-def _total(variable: Variable, handle: Any) -> Any:
-    # A sum is NaN if any term is, and needs no copy of the variable.
-    return tf.reduce_sum(value_of(variable, handle))
-
-
 class Inspector:
-    """Asks the cluster about variables. Each question keeps its small graph for the next time."""
+    """Asks the cluster about variables. Each question keeps its graph for the next time."""
 
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._questions: dict[Any, tuple[Any, list[Any]]] = {}
+        self._questions: dict[Any, tuple[BulkGraph, list[Any], list[Variable]]] = {}
         self._lock = threading.Lock()
 
     def live(self, connection: Connection, variables: Iterable[Variable]) -> set[Variable]:
         """Those that hold a value."""
-        return {each for each, answer in self._ask(connection, variables, is_initialised).items() if answer}
+        answers = self._ask(connection, variables, _is_live, tf.bool)
+        return {each for each, answer in answers.items() if answer}
 
     def with_nan(self, connection: Connection, variables: Iterable[Variable]) -> list[Variable]:
         floats = [each for each in variables if each.dtype.is_floating]
         return [
-            each for each, total in self._ask(connection, floats, _total).items() if np.isnan(float(total))
+            each
+            for each, total in self._ask(connection, floats, _total, tf.float32).items()
+            if np.isnan(total)
         ]
 
     def values(self, connection: Connection, variables: Iterable[Variable]) -> dict[Variable, Any]:
-        return self._ask(connection, variables, value_of)
+        return self._ask(connection, variables, BulkGraph.value, None)
 
     def _ask(
-        self, connection: Connection, variables: Iterable[Variable], question: Callable[[Variable, Any], Any]
+        self, connection: Connection, variables: Iterable[Variable], question: _Question, scalar_type: Any
     ) -> dict[Variable, Any]:
-        asked = tuple(sorted(set(variables), key=lambda variable: variable.name))
+        """Answers that are scalars of one type come in one tensor from each device."""
+        asked = frozenset(variables)
         if not asked:
             return {}
         with self._lock:
             if (asked, question) not in self._questions:
-                graph, answers = tf.Graph(), []
-                with graph.as_default():
-                    for variable in asked:
-                        with graph.device(self._model.device_of(variable.op)):
-                            answers.append(question(variable, alias(variable)))
-                self._questions[asked, question] = graph, answers
-            graph, answers = self._questions[asked, question]
-        return dict(zip(asked, connection.run_side(graph, answers)))
+                self._questions[asked, question] = self._build(asked, question, scalar_type)
+            graph, fetches, order = self._questions[asked, question]
+        answers = graph.run(connection, fetches)
+        return dict(zip(order, answers if scalar_type is None else np.concatenate(answers)))
+
+    def _build(
+        self, asked: Iterable[Variable], question: _Question, scalar_type: Any
+    ) -> tuple[BulkGraph, list[Any], list[Variable]]:
+        graph, fetches, by_device = BulkGraph(), [], collections.defaultdict(list)
+        for each in sorted(asked, key=lambda variable: variable.name):
+            by_device[self._model.device_of(each.op)].append(each)
+        for device, members in by_device.items():
+            answers = [question(graph, each, device) for each in members]
+            if scalar_type is None:
+                fetches += [graph.tensor(name, each.dtype) for name, each in zip(answers, members)]
+            else:
+                stacked = graph.add("Pack", device, answers, T=scalar_type, N=len(answers))
+                fetches.append(graph.tensor(stacked, scalar_type))
+        graph.finish()
+        return graph, fetches, [each for members in by_device.values() for each in members]
+
+
+def _is_live(graph: BulkGraph, variable: Variable, device: str) -> str:
+    handle = graph.alias(variable, device)
+    if variable.is_resource:
+        return graph.add("VarIsInitializedOp", device, [handle])
+    return graph.add("IsVariableInitialized", device, [handle], dtype=variable.dtype)
+
+
+def _total(graph: BulkGraph, variable: Variable, device: str) -> str:
+    # A sum is NaN if any term is, and needs no copy of the variable.
+    values = graph.flat(graph.value(variable, device), variable.dtype, device)
+    total = graph.add("Sum", device, [values, graph.constant(0, device)], T=variable.dtype)
+    return graph.add("Cast", device, [total], SrcT=variable.dtype, DstT=tf.float32)

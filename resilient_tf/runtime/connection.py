@@ -73,7 +73,10 @@ class Connection:
     def run_added(self, fetches: Any, feed_dict: Any = None, owner: Owner = Owner.LIBRARY) -> Any:
         return self.call(lambda: compat.run_added(self.session, fetches, feed_dict), owner)
 
-    def run_side(self, graph: Any, fetches: Any, feed_dict: Any = None, options: Any = None) -> Any:
+    def run_side(
+        self, graph: Any, fetches: Any, feed_dict: Any = None, options: Any = None, by_name: bool = False
+    ) -> Any:
+        """With `by_name`, the fetches and feeds are stand-ins for nodes that only the native graph has."""
         with self._lock:
             if self.fault is not None:
                 raise self.fault
@@ -83,6 +86,8 @@ class Connection:
 
         def run() -> Any:
             try:
+                if by_name:
+                    return compat.run_added(session, fetches, feed_dict)
                 return session.run(fetches, feed_dict, options)
             except tf.errors.UnavailableError:
                 # If it was still preparing these fetches, the session would give the same error for ever.

@@ -5,8 +5,6 @@ from __future__ import annotations
 import threading
 from typing import Any, Callable, Iterable
 
-import numpy as np
-
 from ..cluster.marker_store import MarkerStore
 from ..errors import InitTimeoutError
 from ..log import Reminder, Warnings
@@ -24,6 +22,7 @@ from .guard import Guard
 from .job import Job
 from .loader import Loader
 from .progress import Progress
+from .readiness import Readiness
 from .redo_log import RedoLog
 from .runner import Runner
 
@@ -61,6 +60,7 @@ class LocalSetUp:
         self._loader, self._runner, self._progress, self._redo_log = loader, runner, progress, redo_log
         self._session, self._dispatcher, self._callbacks = session, dispatcher, callbacks
         self._inspector, self._warnings = Inspector(job.model), Warnings()
+        self._readiness = Readiness(job.model, self._inspector)
         self._guard: Guard | None = None
         self._emptied: set[Any] = set()
         """What the passes since the last whole one have found empty, and may have half set up."""
@@ -193,7 +193,7 @@ class LocalSetUp:
         job, reminder, has_started = self._job, Reminder(), self._state.now.start is not None
         patience = Patience(job.profile, NotReadyInTime)
         while True:
-            missing = _uninitialised(connection, ready_op)
+            missing = self._readiness.missing(connection, ready_op)
             if not missing:
                 return
             if self._plan.is_chief:
@@ -213,18 +213,3 @@ class LocalSetUp:
             patience.wait(
                 connection, reminder, f"the chief to initialise {', '.join(missing[:10])}", has_started
             )
-
-
-def _uninitialised(connection: Connection, ready_op: Any) -> list[str]:
-    """Reads a ready op, which gives the names of what is missing or fails on the first."""
-    if ready_op is None:
-        return []
-    try:
-        names = connection.run(ready_op)
-    except tf.errors.FailedPreconditionError as error:
-        if "uninitialized" not in error.message:
-            raise
-        return [error.message.splitlines()[0]]
-    if names is None or np.asarray(names).dtype.kind not in "OS":
-        return []
-    return [name.decode() for name in np.ravel(names)]

@@ -24,7 +24,8 @@ def interval(length, usual_rate, rate_meanwhile, streams):
         pytest.param(3, 100, 50, True, 50, id="halves the rate"),
         pytest.param(3, 100, 110, True, 25, id="unfelt"),
         pytest.param(3, 0.5, 1, True, 100, id="too few steps to tell"),
-        pytest.param(0.15, 1000, 1000, True, 5, id="little at risk"),
+        pytest.param(0.15, 1000, 1000, True, 2, id="little at risk"),
+        pytest.param(0.045, 1000, 1000, True, 1.5, id="charged in full"),
     ],
 )
 def test_the_interval_follows_what_a_capture_costs(length, usual_rate, rate_meanwhile, streams, seconds):
