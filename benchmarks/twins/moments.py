@@ -26,9 +26,9 @@ def stop_in_restores() -> None:
     """For each task, before its script. A restore is ours, so the script has no place to stop in it."""
     restore_task = restore._restore_task
 
-    def stop_and_restore(connection, slicer, parts, *rest):
-        if "/task:1" in parts[0].op.device:
+    def stop_and_restore(connection, transfers, task, *rest):
+        if "/task:1" in task:
             reach("restore")
-        restore_task(connection, slicer, parts, *rest)
+        restore_task(connection, transfers, task, *rest)
 
     restore._restore_task = stop_and_restore
