@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from .cluster.ps_exit import join_until_finished
     from .frontends.install import install
     from .frontends.monitored import ResilientMonitoredSession
+    from .frontends.plain import Session
     from .frontends.positions import input_position
     from .frontends.supervisor import Supervisor
     from .options import Options
@@ -26,6 +27,7 @@ __all__ = [
     "Options",
     "ResilientMonitoredSession",
     "RetryPolicy",
+    "Session",
     "Supervisor",
     "checkpoints_iterator",
     "debug",
@@ -44,6 +46,7 @@ _HOMES = {
     "Options": "options",
     "ResilientMonitoredSession": "frontends.monitored",
     "RetryPolicy": "policy",
+    "Session": "frontends.plain",
     "Supervisor": "frontends.supervisor",
     "checkpoints_iterator": "checkpoint.lookup",
     "input_position": "frontends.positions",

@@ -65,8 +65,12 @@ class EventStream:
         self._reported: set[int] = set()
         self._lock = threading.RLock()
 
-    def subscribe(self, sink: Sink) -> None:
-        self._sinks.append(sink)
+    def subscribe(self, sink: Sink, earlier: Iterable[Event] = ()) -> None:
+        with self._lock:
+            alone = EventStream([sink])
+            for event in earlier:
+                alone.emit(event)
+            self._sinks.append(sink)
 
     def emit(self, event: Event) -> None:
         with self._lock:

@@ -8,7 +8,7 @@ import random
 STEPS = 40
 
 OPTIONS = {
-    "front_end": ("monitored", "supervisor", "slim", "estimator"),
+    "front_end": ("monitored", "creator", "manager", "plain", "supervisor", "slim", "estimator"),
     "update": ("built_in", "sparse", "assignments", "sync_replicas", "callable"),
     "has_step": (True, True, False),
     "resources": (False, True),
@@ -45,18 +45,20 @@ class Choices:
     @property
     def is_possible(self) -> bool:
         """Whether stock runs such a script, with the same result each time."""
-        has_hooks, has_own_loop = self.front_end in ("monitored", "estimator"), self.front_end != "estimator"
+        has_hooks = self.front_end in ("monitored", "creator", "estimator")
+        has_own_loop, has_timer = self.front_end != "estimator", self.front_end not in ("manager", "plain")
         needs_step = self.front_end in ("slim", "estimator") or self.update == "sync_replicas"
         return all(
             [
                 self.has_step or not (needs_step or self.saving == "scheduled"),
                 has_hooks or not self.set_up.startswith("hook"),
                 has_own_loop or (self.set_up != "by_hand" and self.saving == "scheduled"),
+                has_timer or self.saving != "scheduled",
                 # A callable goes round the hooks, and so round their schedule.
                 self.update != "callable" or not has_hooks,
                 # Slim's spare tokens let the worker run past the last step, and an Estimator waits two
                 # minutes for the optimizer's thread.
-                self.update != "sync_replicas" or self.front_end in ("monitored", "supervisor"),
+                self.update != "sync_replicas" or self.front_end not in ("slim", "estimator"),
                 # Nothing else fills a worker's own variables.
                 self.local_state != "worker" or self.set_up.startswith(("hook", "by_hand")),
             ]
@@ -66,7 +68,7 @@ class Choices:
         fields = dataclasses.asdict(self).items()
         return (
             " ".join(f"{name}={value}" for name, value in fields if value != getattr(Choices, name))
-            or "plain"
+            or "defaults"
         )
 
 

@@ -98,16 +98,22 @@ class Program:
 def monitored(choices: Choices, master: str) -> None:
     program, is_scheduled = Program(choices), choices.saving == "scheduled"
     scaffold = tf.train.Scaffold(init_fn=lambda _, session: program.init_fn(session), saver=program.saver)
-    with tf.train.MonitoredTrainingSession(
-        master,
-        checkpoint_dir=program.directory,
-        scaffold=scaffold,
-        hooks=program.hooks(),
-        save_checkpoint_steps=SAVE_EVERY if is_scheduled else None,
-        save_summaries_steps=None,
-        log_step_count_steps=None,
-        stop_grace_period_secs=1,
-    ) as monitored_session:
+    if choices.front_end == "creator":
+        saving = tf.train.CheckpointSaverHook(DIRECTORY, save_steps=SAVE_EVERY, scaffold=scaffold)
+        creator = tf.train.ChiefSessionCreator(scaffold, master, checkpoint_dir=program.directory)
+        opened = tf.train.MonitoredSession(creator, [*program.hooks(), *[saving] * is_scheduled], 1)
+    else:
+        opened = tf.train.MonitoredTrainingSession(
+            master,
+            checkpoint_dir=program.directory,
+            scaffold=scaffold,
+            hooks=program.hooks(),
+            save_checkpoint_steps=SAVE_EVERY if is_scheduled else None,
+            save_summaries_steps=None,
+            log_step_count_steps=None,
+            stop_grace_period_secs=1,
+        )
+    with opened as monitored_session:
         program.begin(program.session)
         while program.advance(program.session, monitored_session.run):
             pass
@@ -139,6 +145,33 @@ def supervisor(choices: Choices, master: str) -> None:
         pass
     program.end(session, saves=True)
     manager.request_stop()
+
+
+def own_loop(choices: Choices, master: str) -> None:
+    program, coordinator = Program(choices), tf.train.Coordinator()
+    if choices.update == "sync_replicas":
+        tf.train.add_queue_runner(program.model.optimizer.get_chief_queue_runner())
+    init_op = tf.global_variables_initializer()
+    local_init_op = tf.group(tf.local_variables_initializer(), tf.tables_initializer())
+    if choices.front_end == "manager":
+        session = tf.train.SessionManager(local_init_op).prepare_session(
+            master, init_op, program.saver, program.directory, init_fn=program.init_fn
+        )
+    else:
+        session, newest = tf.Session(master), program.directory and tf.train.latest_checkpoint(DIRECTORY)
+        if newest:
+            program.saver.restore(session, newest)
+        else:
+            session.run(init_op)
+            program.init_fn(session)
+        session.run(local_init_op)
+    with session:
+        tf.train.start_queue_runners(session, coordinator)
+        program.begin(session)
+        while program.advance(session, session.run):
+            pass
+        program.end(session, saves=True)
+        coordinator.request_stop()
 
 
 def slim(choices: Choices, master: str) -> None:
@@ -218,9 +251,8 @@ def main() -> None:
     server = tf.train.Server(config["cluster"], job, config["task"]["index"])
     if job == "ps":
         server.join()
-    {"monitored": monitored, "supervisor": supervisor, "slim": slim}[choices.front_end](
-        choices, server.target
-    )
+    loops = {"monitored": monitored, "creator": monitored, "supervisor": supervisor, "slim": slim}
+    loops.get(choices.front_end, own_loop)(choices, server.target)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import threading
+import zlib
 from typing import Any, Callable, TypeVar
 
 from ..runtime.model import Model
@@ -34,6 +36,13 @@ class Contents:
     def nbytes(self) -> int:
         return self._variable_bytes + sum(self.table_bytes.copy().values())
 
+    def signature(self, with_keys: bool) -> str:
+        """Of the variables and, for a script that may have another Saver next time, of what that holds."""
+        keys = sorted({entry.key for entry in self.layout(self.saver).entries}) if with_keys else None
+        return self._model.signature() + (
+            f"-{zlib.crc32(json.dumps(keys).encode()):08x}" if with_keys else ""
+        )
+
     def layout(self, saver: Any) -> SaveLayout:
         return self._once(("layout", saver), lambda: SaveLayout(self._model, saver, self._in_process))
 
@@ -61,7 +70,9 @@ class Contents:
     @property
     def remainder(self) -> Remainder:
         covered = self.layout(self.saver).covered
-        return self._once("remainder", lambda: Remainder(self._model, covered, self._is_hosted))
+        # The script may add variables and tables to its graph.
+        key = "remainder", len(self._model.variables), len(self._model.tables)
+        return self._once(key, lambda: Remainder(self._model, covered, self._is_hosted))
 
     def _once(self, key: Any, make: Callable[[], T]) -> T:
         with self._lock:

@@ -23,6 +23,10 @@ class Managers:
         with self._lock:
             return iter(list(self._managers.values()))
 
+    def keep_open(self, main: RunDirectory) -> None:
+        """For a session that has learnt its own directory only now."""
+        self._main = main
+
     def find(self, folder: str, state_file: str) -> RunDirectory | None:
         """The open directory that has this path, in any spelling, and this `checkpoint` file."""
         directories = (manager.directory for manager in self)

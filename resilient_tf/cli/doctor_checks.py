@@ -19,6 +19,7 @@ import fsspec
 import google_crc32c
 
 from .. import __version__, environment
+from ..calls import Call, ConnectionLost
 from ..errors import CheckpointDirUnreachableError, ResilientError
 from ..installation import install_command, pip_command, tensorflow_distributions
 from ..log import one_line
@@ -237,6 +238,9 @@ def _cluster(jobs: Mapping[str, list[str]], url: str | None, timeout: float) -> 
             zip(topology.addresses, pool.map(lambda task: _task(topology, task, timeout), topology.addresses))
         )
         yield from found.values()
+        first = next(iter(topology.tasks_of("ps")), None)
+        if first is not None and found[first].status == OK:
+            yield _protection(topology, first, timeout)
         path = url and resolver.as_local_path(url)
         if path:
             present = [task for task, finding in found.items() if finding.status == OK]
@@ -270,6 +274,29 @@ def _task(topology: Topology, task: str, timeout: float) -> Finding:
         )
     return Finding(
         "task", PROBLEM, f"{name} has a host name that does not resolve.", "Correct the name or the DNS."
+    )
+
+
+def _protection(topology: Topology, server: str, timeout: float) -> Finding:
+    """What the chief has said when its training began, which it leaves on the first server."""
+    from ..cluster.marker_store import MarkerStore
+    from ..runtime.compat import tf
+    from ..runtime.connection import Connection, side_config
+
+    store = MarkerStore([server])
+    connection = Connection(f"grpc://{topology.addresses[server]}", None, side_config([server]))
+    asking = Call(lambda: (store.look(connection).markers[server], store.read_contract(connection)))
+    try:
+        marker, contract = asking.start().result(timeout)
+    except (concurrent.futures.TimeoutError, ResilientError, tf.errors.OpError) as error:
+        return Finding("protection", SKIPPED, f"{server} did not tell ({one_line(error)}).")
+    finally:
+        connection.abandon(ConnectionLost("The check is over"))
+    if marker is None:
+        fix = "If the job is training, start it with `resilient-tf run`, and each task says why."
+        return Finding("protection", WARNING, "The servers hold no protected run.", fix)
+    return Finding(
+        "protection", OK, f"Run {marker.run_id} is {marker.state}. {contract.get('protection', '')}".strip()
     )
 
 

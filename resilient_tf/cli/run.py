@@ -11,7 +11,6 @@ import subprocess
 import sys
 import threading
 import traceback
-from typing import Any
 
 from .. import environment
 from ..errors import InitTimeoutError, RecoveryFailedError
@@ -51,8 +50,8 @@ def main(args: argparse.Namespace) -> int:
     except ValueError as error:
         args.refuse(str(error))
     if protected:
-        install.install()
         process.is_under_run = True
+        install.install()
         # As PID 1, a process without a handler would ignore SIGTERM.
         preemption.listen(for_good=True)
         exit_handlers.record()
@@ -114,34 +113,35 @@ def _wind_up(error: BaseException | None, protected: bool) -> Exception | None:
     others = [
         each for each in threading.enumerate() if not each.daemon and each is not threading.current_thread()
     ]
-    if others and not isinstance(error, _GIVING_UP):
+    if others and not _wants_restart(error):
         return None  # The script goes on in its threads.
     # Here, not at exit, where uploads no longer work.
     if not preemption.received():
         exit_handlers.run()
     failure = process.end()
     ended_well = error is None or (isinstance(error, SystemExit) and not error.code)
-    if protected and ended_well and not process.sessions_opened:
+    if protected and ended_well and not process.has_said_anything:
         _explain_lack_of_protection()
     return failure if ended_well else None
+
+
+def _wants_restart(error: BaseException | None) -> bool:
+    if isinstance(error, _GIVING_UP):
+        return True
+    if error is None or "tensorflow" not in sys.modules or not process.is_under_run:
+        return False
+    from ..frontends.unprotected import has_lost_its_cluster
+
+    return has_lost_its_cluster(error)
 
 
 def _explain_lack_of_protection() -> None:
     if any(server.server_def.job_name == "ps" for server in install.servers):
         return
-    tensorflow: Any = sys.modules.get("tensorflow")
-    if tensorflow is None:
+    reason = "it made no training step in a graph-mode session"
+    if "tensorflow" not in sys.modules:
         reason = "it never imported TensorFlow. If it starts other processes, put `resilient-tf run` on those"
-    elif tensorflow.executing_eagerly():
-        reason = (
-            "it runs eagerly, and only MonitoredTrainingSession, Supervisor, slim and Estimator are covered"
-        )
-    else:
-        reason = (
-            "it never reached MonitoredTrainingSession, Supervisor, slim.learning.train or Estimator.train. "
-            "A plain tf.Session or MonitoredSession is not covered"
-        )
-    logger.warning("%s ended without opening a protected session: %s.", sys.argv[0], reason)
+    logger.warning("%s ended with nothing protected: %s.", sys.argv[0], reason)
 
 
 def _report(error: Exception) -> int:
@@ -153,7 +153,7 @@ def _report(error: Exception) -> int:
         sys.excepthook(type(error), error.with_traceback(frames), frames)
     except Exception:
         traceback.print_exc()
-    if not isinstance(error, _GIVING_UP):
+    if not _wants_restart(error):
         return 1
     # One of the script's threads may be waiting for a task that will never come.
     backstop = threading.Timer(_EXIT_SECS, os._exit, [GAVE_UP])

@@ -49,7 +49,9 @@ def _first_covered(pattern: str, tasks: Iterable[str]) -> str | None:
     return min((task for task in tasks if _covers(pattern, task)), default=None)
 
 
-def place(model: Model, topology: Topology, config: Any) -> Placement:
+def place(model: Model, topology: Topology, config: Any, may_grow: bool = False) -> Placement:
+    """A graph that may grow is taken to use every parameter server."""
+
     def seen_through(filters: Iterable[str]) -> list[str]:
         return [task for task in topology.addresses if not filters or any(_covers(f, task) for f in filters)]
 
@@ -69,7 +71,8 @@ def place(model: Model, topology: Topology, config: Any) -> Placement:
     holders |= {resolve(table.device) for table in (*model.tables, *model.custom_resources)}
 
     named = {device for device in model.devices if task_of(device)}
-    used = tuple(sorted({topology.task or "", *hosts, *holders, *map(resolve, named)} - {""}))
+    later = set(allowed).difference(topology.workers, topology.tasks_of("evaluator")) if may_grow else ()
+    used = tuple(sorted({topology.task or "", *later, *hosts, *holders, *map(resolve, named)} - {""}))
     is_certain = all(job_of(task_of(device)) for device in named) and not model.ops_matching(
         _REACHES_ANY_TASK
     )

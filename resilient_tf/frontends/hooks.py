@@ -20,7 +20,7 @@ from ..runtime import compat, preemption
 from ..runtime.compat import tf
 from ..runtime.model import Model
 from ..runtime.step_lock import STEP_PATIENCE_SECS, StepLock
-from ..session.session import ResilientSession
+from ..session.protected import ProtectedSession
 from ..storage.resolver import normalise
 
 
@@ -65,7 +65,7 @@ class PreemptionHook(tf.train.SessionRunHook):
 
     def after_create_session(self, session: Any, coord: Any) -> None:
         # Our own sessions need no help.
-        if environment.disabled() or isinstance(session, ResilientSession):
+        if environment.disabled() or isinstance(session, ProtectedSession):
             return
         log.show_by_default()
         savers = [self._saver] if self._saver else session.graph.get_collection(tf.GraphKeys.SAVERS)

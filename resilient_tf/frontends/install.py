@@ -11,6 +11,7 @@ import types
 from typing import Any, Mapping
 
 from .. import environment, log
+from ..runtime.process import process
 
 # Read by TensorFlow 2 when a server starts: find a task again soon after it returns, also at a new address.
 _GRPC_OPTIONS = (
@@ -26,7 +27,7 @@ servers: list[Any] = []
 
 
 def install() -> None:
-    """Protects `MonitoredTrainingSession`, `Supervisor` and `slim.learning.train`, however they are imported.
+    """Protects TensorFlow's graph-mode sessions and the loops around them, however they are imported.
 
     It also replaces `latest_checkpoint`, `checkpoints_iterator` and the tfdbg wrappers, and lets TensorFlow's
     other readers see a root. Modules that are not imported yet are patched when they are. With
@@ -112,6 +113,7 @@ def _patch_tensorflow() -> None:
     }
     _replace({name: (getattr(tf.train, name), replacement) for name, replacement in ours.items()})
     _replace(readers.replacements())
+    _protect_classes()
     create, join = tf.train.Server.__init__, tf.train.Server.join
 
     @functools.wraps(create)
@@ -121,9 +123,34 @@ def _patch_tensorflow() -> None:
 
     @functools.wraps(join)
     def join_while_wanted(server: Any) -> None:
+        if process.is_under_run:
+            task = f"/job:{server.server_def.job_name}/task:{server.server_def.task_index}"
+            process.say(f"{task} only serves. What it holds is protected if the chief's session is.")
         (join_until_finished if environment.read("PS_EXIT", environment.boolean, False) else join)(server)
 
     tf.train.Server.__init__, tf.train.Server.join = create_and_remember, join_while_wanted
+
+
+def _protect_classes() -> None:
+    """They stay in their places, and make instances of ours. So `isinstance` and `super` still work."""
+    from ..options import Options
+    from ..runtime.compat import tf
+    from . import managers, monitored, plain, unprotected
+
+    def new_session(
+        cls: Any, target: Any = "", graph: Any = None, config: Any = None, *_: Any, **__: Any
+    ) -> Any:
+        is_ours = cls is tf.Session and plain.why_stock(target, config, Options()) is None
+        return object.__new__(plain.Session if is_ours else cls)
+
+    def new_monitored_session(cls: Any, *_: Any, **__: Any) -> Any:
+        return object.__new__(monitored.protected_class(cls))
+
+    for kind, new in ((tf.Session, new_session), (tf.train.MonitoredSession, new_monitored_session)):
+        kind.__new__ = staticmethod(functools.wraps(kind.__init__)(new))
+    managers.protect()
+    if process.is_under_run:
+        unprotected.watch()
 
 
 def _replace(replacements: Mapping[str, tuple[Any, Any]]) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ..runtime import compat
-from ..session.session import ResilientSession
+from ..session.protected import ProtectedSession
 
 
 def input_position(session: Any) -> int | None:
@@ -18,4 +18,4 @@ def input_position(session: Any) -> int | None:
         `None` if positions are off, or the session is stock's.
     """
     session = compat.unwrap(session)
-    return session.input_position() if isinstance(session, ResilientSession) else None
+    return session.input_position() if isinstance(session, ProtectedSession) else None

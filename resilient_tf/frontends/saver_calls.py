@@ -8,7 +8,7 @@ from typing import Any, Callable
 
 from ..runtime import compat
 from ..runtime.compat import tf
-from ..session.session import ResilientSession
+from ..session.protected import ProtectedSession
 
 
 def divert() -> None:
@@ -29,7 +29,7 @@ def _diverted(stock: Any, name: str) -> Callable[..., Any]:
     @functools.wraps(stock)
     def method(self: Any, sess: Any, *args: Any, **kwargs: Any) -> Any:
         session: Any = compat.unwrap(sess)
-        if not isinstance(session, ResilientSession) or not compat.saver_has_ops(self):
+        if not isinstance(session, ProtectedSession) or not compat.saver_has_ops(self):
             return stock(self, sess, *args, **kwargs)
         call = inspect.signature(stock).bind(self, sess, *args, **kwargs)
         call.apply_defaults()
@@ -44,7 +44,7 @@ def _watched(own: Any) -> Callable[..., Any]:
     @functools.wraps(own)
     def save(self: Any, *args: Any, **kwargs: Any) -> Any:
         given = map(compat.unwrap, [*args, *kwargs.values()])
-        session: Any = next((each for each in given if isinstance(each, ResilientSession)), None)
+        session: Any = next((each for each in given if isinstance(each, ProtectedSession)), None)
         if session is None:
             return own(self, *args, **kwargs)
         state_file = inspect.signature(own).bind(self, *args, **kwargs).arguments.get("latest_filename")

@@ -8,17 +8,23 @@ import sys
 from typing import Any, Callable
 
 from .. import environment
-from ..log import logger
 from ..options import Options, options_from
 from ..runtime import compat
 from ..runtime.compat import tf
+from ..runtime.process import process
 from ..session.plan import Plan, Schedule, open_directory, why_unsupported
 from ..session.session import ResilientSession, ScheduledSaves
 from . import saver_calls
 from .queue_runners import restart as restart_queue_runners
+from .stock import stock_sessions
 
 _DEFAULT = compat.StockSupervisor.USE_DEFAULT
 _STOCK_ARGUMENTS = list(inspect.signature(compat.StockSupervisor.__init__).parameters)[1:]
+
+
+def _as_stock(method: Callable[..., Any], master: Any, settings: dict[str, Any]) -> Any:
+    with stock_sessions():
+        return method(master, **settings)
 
 
 class _Manager:
@@ -28,10 +34,10 @@ class _Manager:
         self._stock, self._create = stock, create
 
     def prepare_session(self, master: Any, **settings: Any) -> Any:
-        return self._create(master, settings) or self._stock.prepare_session(master, **settings)
+        return self._create(master, settings) or _as_stock(self._stock.prepare_session, master, settings)
 
     def wait_for_session(self, master: Any, **settings: Any) -> Any:
-        return self._create(master, settings) or self._stock.wait_for_session(master, **settings)
+        return self._create(master, settings) or _as_stock(self._stock.wait_for_session, master, settings)
 
 
 class Supervisor(compat.StockSupervisor):
@@ -140,7 +146,7 @@ class Supervisor(compat.StockSupervisor):
         ):
             reason = f"{type(manager).__name__} opens it in a way of its own"
         if reason is not None:
-            logger.warning("This session is not protected, because %s.", reason)
+            process.say_unprotected(reason)
             return None
         saver = self.saver if compat.saver_has_ops(self.saver) else None
         saver_calls.divert()

@@ -77,7 +77,6 @@ class IteratorPipeline(Pipeline):
     def recipe(self, start: Start) -> Recipe:
         op = start.initialiser
         if op not in self._recipes:
-            self._copy.catch_up()
             if op is None:
                 (result,) = self._factory.ret.values()
                 nodes, end = self._factory.node_def, result.partition(":")[0]

@@ -9,7 +9,7 @@ from ..calls import ConnectionLost
 from ..cluster.markers import FINISHED, INTERRUPTED, LOADING, READY, REGROUPING, Marker, Slot, View, members
 from ..errors import RecoveryFailedError, ResilientError
 from ..log import logger
-from . import protocol
+from . import contract, protocol
 from .protocol import Repair, Start
 from .roles import Role, outcome_of
 from .state import Load, Outcome, Phase
@@ -152,6 +152,7 @@ class Chief(Role):
         ours: dict[str, Any] = {
             "term": self._marker.term if self._marker else term,
             "directory": profile.directory or "",
+            "signature": profile.signature,
             "coupled": profile.coupled,
             "chief": profile.task,
             "chief_incarnation": own.incarnation if own else "",
@@ -170,17 +171,24 @@ class Chief(Role):
         is_older = last and stamp and stamp.run_id == last.run_id and stamp.serial < last.committed
         slots = members(view.slots, last) if last and last.directory != (profile.directory or "") else {}
         probes = self._peers.probe(task for task, slot in slots.items() if slot.incarnation and not slot.left)
+        signature, ended = profile.signature, self._own_terms - {self._marker.term if self._marker else 0}
+        if profile.script_loads:
+            # Whatever such a script has written since its last session, the other workers have trained on.
+            if last and last.term in ended and protocol.intact(view.markers, profile.stateful):
+                return Start.ADOPT
+            if not contract.is_same_model(profile.contract, self._markers.read_contract(connection)):
+                signature = contract.ANOTHER_MODEL
         intent = protocol.Intent(
             profile.directory or "",
-            profile.signature,
+            signature,
             profile.run_name,
             stored_names=(stamp.run_name,) if stamp else (),
-            edited=bool((record.edited and not honoured) or is_older),
+            edited=bool((record.edited and not honoured) or is_older or profile.rolls_back),
             has_checkpoints=record.has_checkpoints,
             is_being_trained=any(
                 each.incarnation == slots[task].incarnation for task, each in probes.items()
             ),
-            ended_terms=frozenset(self._own_terms - {self._marker.term if self._marker else 0}),
+            ended_terms=frozenset(ended),
         )
         start = protocol.chief_at_start(view.markers, profile.stateful, intent)
         if start is Start.ADOPT and not self._loader.is_worth_adopting(connection):
@@ -231,7 +239,6 @@ class Chief(Role):
             first_generation=survivor.first_generation if survivor else generation,
             was_ready=bool(survivor and survivor.was_ready and survivor.warm_start_done is not False),
             run_name=run.name,
-            signature=self.profile.signature,
             honoured_edit=record.newest if record.edited else None,
             follows=last.run_id if last and last.state == FINISHED else "",
             **ours,
@@ -240,7 +247,7 @@ class Chief(Role):
         load = (
             self._loader.from_snapshot(connection, finite_only=True) if self._start is Start.RESUME else None
         )
-        if load is None and self._ours.was_ready:
+        if load is None and self._ours.was_ready and not self.profile.script_loads:
             load = self._from_checkpoint_of_this_run(connection, view)
         return self._end_load(connection, load or self._loader.as_stock_does(connection))
 

@@ -4,6 +4,15 @@ from __future__ import annotations
 
 from typing import Any, Mapping
 
+ANOTHER_MODEL = "another"
+"""Stands for the signature of a growing graph that cannot be the marker's."""
+
+
+def is_same_model(ours: Mapping[str, Any], chiefs: Mapping[str, Any]) -> bool:
+    """For graphs that grow: whether one may be an earlier state of the other."""
+    here, there = ours["variables"].items(), chiefs.get("variables", {}).items()
+    return bool(here <= there or there <= here)
+
 
 def differences(ours: Mapping[str, Any], chiefs: Mapping[str, Any], coupled: bool) -> list[str]:
     """Those that could only end in a hang or in a misleading error."""

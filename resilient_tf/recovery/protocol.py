@@ -146,11 +146,12 @@ class Candidate:
     """The marker of its last look, if it has joined in this session."""
     directory: str | None = None
     run_name: str | None = None
+    joins_any_run: bool = False
 
 
 def worker_action(markers: Markers, slot: Slot, worker: Candidate) -> Join:
     marker, latest, last = agreed(markers), newest(markers.values()), worker.last
-    if last is not None and latest is not None and latest.run_id != last.run_id:
+    if last is not None and latest is not None and latest.run_id != last.run_id and not worker.joins_any_run:
         if last.state == FINISHED or latest.follows == last.run_id:
             return Join.OVER
         if not _was_meant_for(worker, latest, last):

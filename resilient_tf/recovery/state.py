@@ -151,6 +151,10 @@ class Profile:
     has_barriers: bool = False
     trains: bool = True
     resumes: bool = True
+    script_loads: bool = False
+    """Whether the script has filled the servers itself. As on stock, it may train whatever they hold."""
+    rolls_back: bool = False
+    """Whether it has restored an older checkpoint over the live run."""
     give_up_after_secs: float = float("inf")
     max_wait_secs: float = float("inf")
     crowding: float = 1.0

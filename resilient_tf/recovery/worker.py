@@ -68,6 +68,7 @@ class Worker(Role):
             return Outcome("rejoin", continues=self._has_started)
         if self._last is None:
             self._is_restart = slot.joined >= marker.first_generation
+        if self._last is None and not self.profile.script_loads:
             self._compare_graphs(connection, marker)
         self._note(marker)
         incarnation = self._slot.incarnation or self._incarnation_if_led(marker)
@@ -89,6 +90,8 @@ class Worker(Role):
     def react(self, connection: Connection, view: View) -> None:
         joined, marker = self._state.now.marker, protocol.newest(view.markers.values())
         if joined is None:
+            if self.profile.script_loads and marker is not None:
+                raise ConnectionLost("The chief has begun to keep the run", needs_new_session=True)
             return
         if marker is None or not protocol.is_current(view.markers, joined):
             reloaded = marker is None or marker.load != joined.load
@@ -113,7 +116,12 @@ class Worker(Role):
     def _wait_for_marker(self, connection: Connection) -> tuple[Marker | None, Slot]:
         profile, reminder = self.profile, self._reminder()
         us = protocol.Candidate(
-            profile.task, profile.coupled, self._last, profile.directory, profile.run_name
+            profile.task,
+            profile.coupled,
+            self._last,
+            profile.directory,
+            profile.run_name,
+            profile.script_loads,
         )
         while True:
             view = self._markers.look(connection)
@@ -122,7 +130,10 @@ class Worker(Role):
             marker = protocol.newest(view.markers.values())
             if action is Join.OVER:
                 raise JobOver("The job has finished, and its parameter servers no longer hold it.")
-            if marker is None:
+            if profile.script_loads and self._last is None and action is Join.WAIT:
+                if self._goes_on_unled(connection, view, marker, reminder):
+                    return marker, slot
+            elif marker is None:
                 if self._last is None and self._chief_keeps_no_markers(connection):
                     return None, slot
             elif action is Join.STRAY:
@@ -161,6 +172,27 @@ class Worker(Role):
         )
         self._state.end_loop("The job has already finished.")
         return True
+
+    def _goes_on_unled(
+        self, connection: Connection, view: View, marker: Marker | None, reminder: Reminder
+    ) -> bool:
+        """Stock would train at once. This gives a chief the time to begin a run, and asks it to."""
+        has_ended = marker is not None and marker.state in (FINISHED, INTERRUPTED)
+        if marker is not None and not (has_ended and protocol.agreed(view.markers)):
+            return False
+        slot = view.slots.get(self.profile.task, Slot())
+        if slot.left or not slot.wants:
+            self._markers.write_slots(connection, {self.profile.task: Slot(wants=1)})
+        chief = self._peers.probe([marker.chief]).get(marker.chief) if marker else None
+        if marker is not None and chief and chief.incarnation in ("", marker.chief_incarnation):
+            return True
+        if reminder.waited > FOLLOW_UP_SECS and marker is None:
+            logger.warning(
+                "No chief keeps this run, so %s is not protected against a lost parameter server. Start the "
+                "first worker under `resilient-tf run` too.",
+                self.profile.task,
+            )
+        return reminder.waited > FOLLOW_UP_SECS
 
     def _chief_keeps_no_markers(self, connection: Connection) -> bool:
         """A stock chief, or one that only restores, initialises the variables and writes no marker."""

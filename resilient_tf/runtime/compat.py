@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import os
 import sys
@@ -37,7 +38,7 @@ from tensorflow.core.protobuf import tensor_bundle_pb2 as tensor_bundle_pb2
 from tensorflow.python.client.session import BaseSession, Session, SessionInterface, _FetchHandler
 from tensorflow.python.client.session import tf_session as _c_api
 from tensorflow.python.distribute import distribute_coordinator_context
-from tensorflow.python.framework import c_api_util, meta_graph
+from tensorflow.python.framework import c_api_util, meta_graph, ops
 from tensorflow.python.lib.io import file_io
 from tensorflow.python.training import checkpoint_utils, monitored_session, supervisor
 from tensorflow.python.training.checkpoint_state_pb2 import CheckpointState as CheckpointState
@@ -122,19 +123,18 @@ class Fetches:
         return self._handler.build_results(session, values)
 
 
-class CachingSession(Session):
+class OwnSession(Session):
+    """`install()` leaves it alone."""
+
+
+class CachingSession(OwnSession):
     """Stock takes the fetches apart anew for each run. Doing it once pays for our helper thread."""
 
     def __init__(self, target: str, graph: Any, config: Any, copy: Any = None) -> None:
-        """With a `GraphCopy`, that is what runs."""
+        """With a `GraphCopy`, that is what runs, as far as it has caught up."""
         super().__init__(target, graph=copy.native if copy else graph, config=config)
-        self._graph, self._copy = graph, copy
+        self._graph = graph
         self._known: dict[Any, Fetches] = {}
-
-    def _extend_graph(self) -> None:
-        if self._copy is not None:
-            self._copy.catch_up()
-        super()._extend_graph()
 
     def _run(self, handle: Any, fetches: Any, feed_dict: Any, *rest: Any) -> Any:
         key = None if handle or feed_dict or self._closed else key_of(fetches)
@@ -222,6 +222,10 @@ class ForwardingSession(Session):
     def __del__(self) -> None:
         pass
 
+    @property
+    def is_closed(self) -> bool:
+        return self._closed
+
     def mark_closed(self) -> None:
         self._closed = True
 
@@ -242,17 +246,46 @@ class ForwardingSession(Session):
         return lambda *args, **kwargs: self.forward(fetches, lambda real: call_on(real, *args, **kwargs))
 
 
+def stock_session(target: Any, graph: Any, config: Any) -> Any:
+    session = object.__new__(Session)
+    session.__init__(target, graph, config)
+    return session
+
+
+def after_stock_session_opens(callback: Callable[[Any, Any, Any], None]) -> None:
+    """It gets the session, its target and its config."""
+    stock = BaseSession.__init__
+
+    @functools.wraps(stock)
+    def initialise(session: Any, target: Any = "", graph: Any = None, config: Any = None) -> None:
+        stock(session, target, graph, config)
+        if not isinstance(session, OwnSession):
+            callback(session, target, config)
+
+    BaseSession.__init__ = initialise
+
+
+def is_eager_outside_functions() -> bool:
+    return bool(ops.executing_eagerly_outside_functions())
+
+
+def parameter_server_strategy() -> Any:
+    """TensorFlow 2's class, if there is one."""
+    module = sys.modules.get("tensorflow.python.distribute.parameter_server_strategy_v2")
+    return getattr(module, "ParameterServerStrategyV2", None)
+
+
 def around_every_run(wrapper: Callable[[Any, list, Callable[[], Any]], Any]) -> Callable[[], None]:
     """Passes the runs of all sessions through `wrapper(session, ops, proceed)`. Returns the undo."""
     original = BaseSession._call_tf_sessionrun
 
     def call(session: Any, options: Any, feeds: Any, fetches: list, targets: list, metadata: Any) -> Any:
         names = map(_c_api.TF_OperationName, [*targets, *(output.oper for output in fetches)])
-        ops = []
+        known = []
         for name in names:
             with contextlib.suppress(KeyError):  # One that was added to the graph's copy.
-                ops.append(session.graph.get_operation_by_name(name))
-        return wrapper(session, ops, lambda: original(session, options, feeds, fetches, targets, metadata))
+                known.append(session.graph.get_operation_by_name(name))
+        return wrapper(session, known, lambda: original(session, options, feeds, fetches, targets, metadata))
 
     BaseSession._call_tf_sessionrun = call
     return lambda: setattr(BaseSession, "_call_tf_sessionrun", original)
@@ -311,12 +344,14 @@ def error_of(coordinator: Any) -> BaseException | None:
     return recorded[1] if recorded else None
 
 
+def _instances_of(kind: Any) -> list[Any]:
+    """An instance refers to its class, which finds it."""
+    classes = [kind, *kind.__subclasses__()]
+    return [each for each in gc.get_referrers(*classes) if type(each) in classes]
+
+
 def live_servers() -> list[Any]:
-    """The `tf.train.Server` objects of this process. An instance refers to its class, which finds it."""
-    classes = [tf.train.Server, *tf.train.Server.__subclasses__()]
-    return [
-        each for each in gc.get_referrers(*classes) if type(each) in classes and vars(each).get("_server")
-    ]
+    return [each for each in _instances_of(tf.train.Server) if vars(each).get("_server")]
 
 
 # Graphs
@@ -340,6 +375,11 @@ def import_natively(graph: Any, nodes: Any, known: dict[tuple[str, int], Any]) -
         with c_api_util.tf_buffer(nodes.SerializeToString()) as serialised:
             results = _c_api.TF_GraphImportGraphDefWithResults(native, serialised, scoped.options)
             _c_api.TF_DeleteImportGraphDefResults(results)
+
+
+def while_unchanged(graph: Any) -> ContextManager[Any]:
+    """Waits for any loop or gradient that another thread is building, as a session does."""
+    return graph._session_run_lock()
 
 
 def is_in_control_flow(op: Any) -> bool:
@@ -395,6 +435,19 @@ def saver_has_ops(saver: Any) -> bool:
     return bool(
         saver is not None and getattr(saver, "_is_built", True) and not getattr(saver, "_is_empty", False)
     )
+
+
+def savers_of(graph: Any) -> list[Any]:
+    """Those that the script has made of its variables and still has, in the order of their making."""
+
+    def is_on_graph(saver: Any) -> bool:
+        listed = vars(saver).get("_var_list") or ()
+        parts = tf.nest.flatten(list(listed.values() if isinstance(listed, dict) else listed))
+        return any(getattr(each, "graph", None) is graph for each in parts)
+
+    found = [*graph.get_collection(tf.GraphKeys.SAVERS), *filter(is_on_graph, _instances_of(tf.train.Saver))]
+    built = [each for each in found if saver_has_ops(each) and getattr(each, "saver_def", None)]
+    return sorted(built, key=lambda each: graph.as_graph_element(each.saver_def.restore_op_name)._id)
 
 
 def overrides(saver: Any, method: str) -> bool:
@@ -530,8 +583,22 @@ def manager_settings(manager: Any) -> dict[str, Any]:
     }
 
 
-def graph_of(stock_supervisor: Any) -> Any:
-    return stock_supervisor._graph
+def creator_settings(creator: Any) -> dict[str, Any] | None:
+    """Those of one of stock's two session creators, unless a subclass opens the session in its own way."""
+    names = "scaffold", "master", "config", "checkpoint_dir", "checkpoint_filename_with_path", "max_wait_secs"
+    for stock in (tf.train.ChiefSessionCreator, tf.train.WorkerSessionCreator):
+        methods = "create_session", "_get_session_manager"
+        if all(
+            getattr(getattr(creator, each, None), "__func__", None) is getattr(stock, each)
+            for each in methods
+        ):
+            settings = {name: getattr(creator, f"_{name}", None) for name in names}
+            return {**settings, "is_chief": stock is tf.train.ChiefSessionCreator}
+    return None
+
+
+def graph_of(supervisor_or_manager: Any) -> Any:
+    return supervisor_or_manager._graph
 
 
 def open_writer(writer: Any) -> Any:

@@ -81,7 +81,7 @@ class Connection:
             if self.fault is not None:
                 raise self.fault
             if graph not in self._side_sessions:
-                self._side_sessions[graph] = tf.Session(self._target, graph=graph, config=self._side_config)
+                self._side_sessions[graph] = compat.OwnSession(self._target, graph, self._side_config)
             session = self._side_sessions[graph]
 
         def run() -> Any:

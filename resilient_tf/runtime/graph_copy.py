@@ -47,10 +47,10 @@ class GraphCopy:
         self.catch_up()
 
     def catch_up(self) -> None:
-        """Scripts may add ops while their session is open."""
+        """Before a run of the script's own. At any other time, its newest ops may be half built."""
         if self._graph.version == self._version:
             return
-        with self._lock:
+        with self._lock, compat.while_unchanged(self._graph):
             version, whole = self._graph.version, self._graph.as_graph_def()
             new = whole
             if self._names:
@@ -71,7 +71,6 @@ class GraphCopy:
     @contextlib.contextmanager
     def adding(self, beside: Any = None, functions: Iterable[Any] = ()) -> Iterator[StandIns]:
         """Adds what the block builds, on the device of the op `beside`. `Connection.run_added` runs it."""
-        self.catch_up()
         graph, stand_ins = tf.Graph(), StandIns()
         with graph.as_default(), tf.name_scope(f"{SCOPE}{next(self._scopes)}"):
             yield stand_ins

@@ -9,7 +9,7 @@ import json
 import re
 from typing import Any
 
-from . import graphs, writes
+from . import compat, graphs, writes
 from .compat import tf
 
 _VARIABLES = ("Variable", "VariableV2", "VarHandleOp")
@@ -54,32 +54,53 @@ class Variable:
 
 
 class Model:
-    """What a finished graph holds. Read once, in time linear in the graph."""
+    """What a graph holds. Reading it takes time linear in the graph."""
 
     def __init__(self, graph: Any, global_step: Any = None) -> None:
         self.graph = graph
         self._ops_by_type: dict[str, list[Any]] = collections.defaultdict(list)
+        self._ops_read = 0
         self.devices: set[str] = set()
-        for op in graph.get_operations():
-            self._ops_by_type[op.type].append(op)
-            self.devices.add(op.device)
-        self.variables = self._read_variables()
-        self.tables = self.ops_of_type(*_TABLES)
+        self.variables: dict[Any, Variable] = {}
+        self._read_new_ops()
+        self._read_holders()
         self.step_tensor = self._find_step(global_step)
         self.step = None if self.step_tensor is None else self.variable_behind(self.step_tensor)
         self.assigned_devices: dict[str, str] = {}
         """By op name, once a session has told."""
+        self._read_writers()
+
+    def catch_up(self) -> None:
+        """Takes in the ops that the script has added. Each attribute is replaced whole."""
+        if any(compat.is_handle(each) for op in self._read_new_ops() for each in (*op.inputs, *op.outputs)):
+            self._read_holders()
+            self._read_writers()
+
+    def _read_new_ops(self) -> list[Any]:
+        new, by_type = self.graph.get_operations()[self._ops_read :], self._ops_by_type.copy()
+        for op in new:
+            by_type[op.type].append(op)
+        self._ops_by_type, self._ops_read = by_type, self._ops_read + len(new)
+        self.devices = self.devices | {op.device for op in new}
+        return list(new)
+
+    def _read_holders(self) -> None:
+        self.variables = {**self._read_variables(), **self.variables}
+        self.tables = self.ops_of_type(*_TABLES)
+
+    def _read_writers(self) -> None:
+        graph = self.graph
         self.writers = writes.find_writers(graph, [*self.variables, *self.tables, *self.custom_resources])
         """For each op that may write a variable or a table, the ops of those."""
         declared = [
             *graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES),
             *graph.get_collection(tf.GraphKeys.LOCAL_VARIABLES),
         ]
-        self._initialisers = {getattr(each, "initializer", None) for each in declared}
+        self.initialisers = {getattr(each, "initializer", None) for each in declared}
         self.updates = {
             op
             for op, targets in self.writers.items()
-            if op not in self._initialisers and writes.is_update(op, targets)
+            if op not in self.initialisers and writes.is_update(op, targets)
         }
         """The writers that build on the old value or take input. The others overwrite."""
         self.locals = {op for op, variable in self.variables.items() if variable.local}
@@ -126,7 +147,7 @@ class Model:
     def is_assigned_weights(self) -> bool:
         """Whether the script can set a weight to a value of its own, as an optimizer in Python would."""
         return any(
-            op not in self._initialisers and self.weights.intersection(targets) and not writes.is_restore(op)
+            op not in self.initialisers and self.weights.intersection(targets) and not writes.is_restore(op)
             for op, targets in self.writers.items()
         )
 

@@ -10,8 +10,7 @@ from ..calls import Call, ConnectionLost, spawn
 from ..cluster.markers import View
 from ..errors import InitTimeoutError, RecoveryFailedError
 from ..recovery.state import Outcome, Phase, SharedState
-from ..runtime import compat
-from ..runtime.connection import Connection, side_config
+from ..runtime.connection import Connection
 from ..runtime.devices import assigned_devices
 from .blocked_runs import BlockedRuns
 from .classify import Triage
@@ -35,7 +34,10 @@ class Connector:
         blocked_runs: BlockedRuns,
         confirm: Callable[[Connection], None],
         recovered: Callable[[ConnectionLost, Outcome, bool], None],
+        first: Connection | None,
     ) -> None:
+        """`first` is the connection on which the script has done its own set-up, if it has."""
+        self._first = first
         self._job, self._state, self._monitor, self._local_set_up = job, state, monitor, local_set_up
         self._peer_waits, self._blocked_runs, self._confirm = peer_waits, blocked_runs, confirm
         self.recovered = recovered
@@ -60,10 +62,7 @@ class Connector:
         if previous is not None and job.coupling.coupled:
             # Our old step has to be cancelled on the servers before anyone drains the tokens.
             previous.closed.wait(CLOSE_SECS)
-        session = compat.CachingSession(job.plan.master, job.plan.graph, job.config, job.copy)
-        return Connection(
-            job.plan.master, session, side_config(list(job.placement.side_filters)), job.in_process
-        )
+        return self._first if self._first and previous is None else job.connect()
 
     def prepare(self, connection: Connection) -> None:
         model = self._job.model

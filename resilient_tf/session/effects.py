@@ -30,6 +30,8 @@ class Effects:
     only_overwrites: bool
     """Whether it writes, and a second run would change nothing more."""
     assigns_whole: bool
+    initialises: bool
+    """Whether it writes, and only by the variables' own initialisers."""
     steps: bool
     """Whether it is a training step."""
     advances: bool
@@ -55,16 +57,18 @@ class Effects:
 class Analyser:
     def __init__(self, job: Job) -> None:
         self._job, self._model, self._coupling = job, job.model, job.coupling
-        model, graph = job.model, job.model.graph
         self._by_nest: dict[Any, tuple[compat.Fetches, Effects]] = {}
-        self._applied: set[Any] | None = None
         self._by_ops: dict[tuple[int, ...], Effects] = {}
+        self.catch_up()
+
+    def catch_up(self) -> None:
+        """After the model has. What was worked out for earlier fetches still holds."""
+        job, model, graph = self._job, self._model, self._model.graph
+        self._applied: set[Any] | None = None
         # What training builds up, in a graph whose variables say nothing of it.
         is_plain = any(model.weights.intersection(model.writers[op]) for op in model.updates)
-        self._trained = (
-            (model.weights | {*model.tables, *model.custom_resources}) if is_plain else model.trained
-        )
-        self._trained = self._trained - model.locals
+        trained = (model.weights | {*model.tables, *model.custom_resources}) if is_plain else model.trained
+        self._trained = trained - model.locals
         self._token_puts = {op for queue in job.coupling.token_queues for op in queue.enqueues}
         self._initialisers = set(graph.get_collection(tf.GraphKeys.TABLE_INITIALIZERS))
         self._step_reads = {tensor.name for tensor in graph.get_collection(compat.GLOBAL_STEP_READ_KEY)}
@@ -108,6 +112,7 @@ class Analyser:
             written,
             only_overwrites=bool(writers) and not updated and not waits_on,
             assigns_whole=all(op.type in ASSIGNMENTS for op in writers),
+            initialises=bool(writers) and model.initialisers.issuperset(writers),
             steps=steps,
             advances=model.step is not None and model.step.op in updated,
             excludes_captures=excludes_captures,

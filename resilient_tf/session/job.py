@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import socket
 from typing import Any
 
@@ -14,6 +15,7 @@ from ..log import logger, one_line
 from ..recovery.state import Profile
 from ..runtime import compat, graphs
 from ..runtime.compat import tf
+from ..runtime.connection import Connection, side_config
 from ..runtime.graph_copy import GraphCopy
 from ..runtime.model import Model
 from .plan import Plan
@@ -22,28 +24,63 @@ _UNCROWDED_WORKERS = 200
 
 
 class Job:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, earlier: Job | None = None, rolls_back: bool = False) -> None:
+        """`earlier` is the same session's, from before its graph grew."""
         self.plan, self.options = plan, plan.options
         self.in_process = not plan.master
+        self.graph_version = plan.graph.version
         self.model = model = Model(plan.graph, plan.global_step)
-        self.topology = Topology() if self.in_process else discover(plan.master, plan.options.cluster)
+        self.topology: Topology = (
+            Topology()
+            if self.in_process
+            else (earlier.topology if earlier else discover(plan.master, plan.options.cluster))
+        )
         self.task = self.topology.task or plan.master or "This process"
         self.where = f"{self.task} on {socket.gethostname()}"
-        self.config = tf.ConfigProto()
-        self.config.CopyFrom(compat.default_config() if plan.config is None else plan.config)
-        self.placement = place(model, self.topology, self.config)
-        self.config.device_filters[:] = self.placement.filters
+        self._own_config = compat.default_config() if plan.config is None else plan.config
+        self.placement = place(model, self.topology, self._own_config, plan.script_loads)
         self.coupling = Coupling(model, False if self.in_process else plan.options.coupled)
         # On shared servers, a session that may be training is a trainer.
-        may_train = model.trains or (not self.in_process and model.is_assigned_weights)
+        may_train = model.trains or plan.script_loads or (not self.in_process and model.is_assigned_weights)
         self.only_restores = plan.directory is not None and plan.schedule is None and not may_train
         self.owns_run = plan.is_chief and not self.only_restores
-        self.profile = self._profile(self.owns_run if plan.is_chief else may_train)
+        self.profile = self._profile(self.owns_run if plan.is_chief else may_train, rolls_back)
         self.name = self.topology.task or ("" if plan.is_chief else f"{socket.gethostname()} {plan.master}")
         """The task, as its positions are filed."""
         is_resumable = plan.directory is not None or not self.in_process
-        keeps_positions = plan.options.keep_input_position and is_resumable and (may_train or self.owns_run)
-        self.copy = _copy_of(plan.graph) if keeps_positions else None
+        wants_positions = plan.options.keep_input_position and is_resumable and (may_train or self.owns_run)
+        self.copy: GraphCopy | None = earlier.copy if earlier else None
+        if earlier is None and (wants_positions or plan.script_loads):
+            self.copy = _copy_of(plan.graph)
+        if self.copy is not None:
+            self.copy.catch_up()
+        self.keeps_positions = wants_positions and self.copy is not None
+
+    @property
+    def config(self) -> Any:
+        config = tf.ConfigProto()
+        config.CopyFrom(self._own_config)
+        config.device_filters[:] = self.placement.filters
+        return config
+
+    def connect(self) -> Connection:
+        plan = self.plan
+        session = compat.CachingSession(plan.master, plan.graph, self.config, self.copy)
+        return Connection(
+            plan.master, session, side_config(list(self.placement.side_filters)), self.in_process
+        )
+
+    def catch_up(self) -> bool:
+        """Takes in what the script has added to its graph. Returns whether that needs a new session."""
+        version, devices, old = self.plan.graph.version, self.model.devices, self.placement
+        if self.copy is not None:
+            self.copy.catch_up()
+        self.model.catch_up()
+        if self.model.devices != devices:
+            new = place(self.model, self.topology, self._own_config, self.plan.script_loads)
+            self.placement = dataclasses.replace(new, hosts=old.hosts, stateful=old.stateful)
+        self.graph_version = version
+        return self.placement.filters != old.filters
 
     def is_hosted(self, task: str) -> bool:
         """Whether what lives on `task` is shared state that outlives this process."""
@@ -57,7 +94,7 @@ class Job:
         """Whether a rollback concerns this variable or table: all but a task's own local variables."""
         return holder not in self.model.locals or self.is_hosted(graphs.task_of(holder.device))
 
-    def _profile(self, trains: bool) -> Profile:
+    def _profile(self, trains: bool, rolls_back: bool) -> Profile:
         plan, workers = self.plan, self.topology.workers
         contract = {
             "variables": self.model.manifest(),
@@ -74,12 +111,15 @@ class Job:
             self.topology.addresses,
             directory=plan.directory.shown_url if plan.directory else None,
             run_name=self.options.run,
-            signature=self.model.signature(),
+            # A graph that grows is compared by its contract.
+            signature="" if plan.script_loads else self.model.signature(),
             contract=contract,
             coupled=self.coupling.coupled,
             has_barriers=bool(self.coupling.barriers),
             trains=trains,
             resumes=plan.resumes,
+            script_loads=plan.script_loads,
+            rolls_back=rolls_back,
             give_up_after_secs=self.options.retry.give_up_after_secs,
             max_wait_secs=plan.max_wait_secs,
             crowding=1.0 if plan.is_chief else max(1.0, len(workers) / _UNCROWDED_WORKERS),

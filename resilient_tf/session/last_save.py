@@ -86,10 +86,14 @@ class LastSave:
         """A session that neither saves nor has trained may be an evaluator, and must commit nothing."""
         plan, state = self._job.plan, self._state.now
         has_trained = self._progress.steps_made or state.load.warm_start_done or state.workers
-        return bool(plan.directory and self._contents.saver is not None and (plan.schedule or has_trained))
+        return bool(
+            plan.directory and (plan.schedule or (plan.saver and has_trained and not plan.script_loads))
+        )
 
     def _publish_newest_snapshot(self) -> str | None:
-        if not (self._can_commit and self._state.now.run.id):
+        schedule = self._job.plan.schedule
+        is_held = schedule is None or self._contents.is_like_ours(schedule.saver)
+        if not (self._can_commit and is_held and self._state.now.run.id):
             return None
         return self._checkpointer.publish_newest_snapshot(self._as_scheduled)
 
@@ -108,10 +112,10 @@ class LastSave:
 
     def _as_scheduled(self, step: int | None) -> Save:
         plan = self._job.plan
-        schedule = plan.schedule or Schedule(plan.saver)
+        schedule = plan.schedule or Schedule(plan.saver, is_extra=True)
         assert plan.directory is not None
         meta_graph = self._checkpointer.meta_graph(schedule.saver) if schedule.writes_meta_graph else None
-        folder, is_extra = plan.directory.script_path, plan.schedule is None
+        folder, is_extra = plan.directory.script_path, schedule.is_extra
         return Save(
             schedule.saver, plan.directory, schedule.basename, folder, step, meta_graph, is_extra=is_extra
         )

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 from typing import Any, Callable, Sequence
 
 from ..checkpoint.bundle import open_checkpoint
 from ..checkpoint.contents import Contents
-from ..checkpoint.directory import Record
+from ..checkpoint.directory import Record, RunDirectory
 from ..checkpoint.layout import Assignment
 from ..checkpoint.manager import wait_for_commits_to
 from ..checkpoint.restore import is_in, keys_of, restore, run_initialiser
 from ..clock import Clock
 from ..cluster.tokens import Tokens
-from ..errors import RecoveryFailedError
+from ..errors import CheckpointDirUnreachableError, RecoveryFailedError
 from ..log import Reminder, logger
 from ..recovery.state import CHECKPOINT, INITIALISERS, SNAPSHOT, Load, SharedState
 from ..runtime import compat
@@ -24,7 +25,9 @@ from ..runtime.connection import Connection
 from ..runtime.model import Variable
 from ..snapshots.store import DamagedSnapshotError, SnapshotStore
 from .caller import Callbacks, Caller, Kind
+from .handover import Handover
 from .job import Job
+from .plan import Plan
 from .position_keeper import PositionKeeper
 from .progress import Progress
 from .redo_log import RedoLog
@@ -50,8 +53,9 @@ class Loader:
         callbacks: Callbacks,
         confirm: Callable[[Connection], None],
         clock: Clock,
+        handover: Handover | None,
     ) -> None:
-        self._job, self._plan, self._state, self._session = job, job.plan, state, session
+        self._job, self._state, self._session, self._handover = job, state, session, handover
         self._store, self._snapshotter, self._contents = store, snapshotter, contents
         self._progress, self._callbacks, self._confirm, self._clock = progress, callbacks, confirm, clock
         self._redo_log, self._keeper, self._inspector = redo_log, keeper, Inspector(job.model)
@@ -106,6 +110,8 @@ class Loader:
 
     def as_stock_does(self, connection: Connection) -> Load:
         plan = self._plan
+        if self._handover is not None:
+            return self._as_script_did(connection, self._handover)
         if plan.wait_for_checkpoint and plan.saver is not None:
             self._wait_for_checkpoint(connection)
         return (self._from_checkpoint(connection) if plan.resumes else None) or self._initialise(connection)
@@ -121,11 +127,14 @@ class Loader:
         source = self._state.now.load.source
         if source != SNAPSHOT:
             self._store.discard()
-        if source == INITIALISERS:
-            # Until there is a snapshot, a lost server would leave nothing to go back to.
-            # A variable may be left for local_init_op to initialise. The next snapshot will do, then.
-            with contextlib.suppress(tf.errors.FailedPreconditionError, tf.errors.NotFoundError):
-                self._snapshotter.take(connection)
+        if source == INITIALISERS or (source != SNAPSHOT and self._plan.directory is None):
+            self.secure(connection)
+
+    def secure(self, connection: Connection) -> None:
+        """Until there is a snapshot, a lost server would leave nothing to go back to."""
+        # A variable may be left for local_init_op to initialise. The next snapshot will do, then.
+        with contextlib.suppress(tf.errors.FailedPreconditionError, tf.errors.NotFoundError):
+            self._snapshotter.take(connection)
 
     def is_initialised(self, connection: Connection) -> bool:
         samples = {each.task: each for each in self._hosted_state()}
@@ -139,14 +148,15 @@ class Loader:
             logger.warning("%s holds NaN on the servers, so their live state is overwritten.", broken[0].name)
         # The last chief may have failed because its set-up left variables out.
         declared = {each.op for each in self._plan.graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES)}
-        return not broken and all(each in live for each in hosted if each.op in declared)
+        is_whole = all(each in live for each in hosted if each.op in declared)
+        return not broken and (is_whole or self._plan.script_loads)
 
     def revive(self, connection: Connection) -> None:
         """Brings back what died with this task's process, while the servers' state lives on."""
         job = self._job
         unhosted = [each for each in job.model.state if not job.placement.is_hosted(each.task)]
         dead = set(unhosted) - self._inspector.live(connection, unhosted)
-        if dead:
+        if dead and not job.plan.script_loads:
             self._load_some(connection, lambda part: part.variable in dead)
             self._initialise_some(connection, dead - self._inspector.live(connection, unhosted))
 
@@ -162,6 +172,10 @@ class Loader:
         with contextlib.suppress(tf.errors.FailedPreconditionError, tf.errors.NotFoundError):
             return None if tensor is None else int(connection.run_on(tensor.graph, tensor))
         return None
+
+    @property
+    def _plan(self) -> Plan:
+        return self._job.plan
 
     @property
     def _has_trained(self) -> bool:
@@ -204,6 +218,19 @@ class Loader:
             )
             return Load(CHECKPOINT, step, warm_start_done=done, serial=serial, checkpoint=checkpoint.name)
         return None
+
+    def _as_script_did(self, connection: Connection, handover: Handover) -> Load:
+        handover.load(connection)
+        folder, name = os.path.split(handover.restored or "")
+
+        def positions() -> bytes | None:
+            with contextlib.suppress(CheckpointDirUnreachableError):
+                return RunDirectory(folder or ".", self._job.options).positions_of(name) if name else None
+            return None
+
+        step = self.read_step(connection)
+        self._keeper.load(connection, positions, name, is_start=True)
+        return Load(CHECKPOINT, step, checkpoint=name) if name else Load(INITIALISERS, step)
 
     def _wait_for_checkpoint(self, connection: Connection) -> None:
         directory, reminder = self._plan.directory, Reminder()

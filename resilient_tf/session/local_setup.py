@@ -15,7 +15,7 @@ from ..runtime import graphs
 from ..runtime.aliases import Inspector
 from ..runtime.compat import tf
 from ..runtime.connection import Connection
-from ..runtime.model import is_shared
+from ..runtime.model import Model, is_shared
 from .caller import Callbacks, Caller, Kind
 from .dispatcher import Dispatcher
 from .guard import Guard
@@ -34,6 +34,14 @@ class NotReadyInTime(InitTimeoutError, tf.errors.DeadlineExceededError):
 
     def __init__(self, message: str) -> None:
         tf.errors.DeadlineExceededError.__init__(self, None, None, message)
+
+
+def pipeline_locals(model: Model) -> set[Any]:
+    """The counters of an input pipeline go with its queues, which die with the session."""
+    runners = model.graph.get_collection(tf.GraphKeys.QUEUE_RUNNERS)
+    private = [each for each in runners if not is_shared(graphs.source_of(each.queue.queue_ref))]
+    ops = graphs.upstream(graphs.op_of(op) for each in private for op in each.enqueue_ops)
+    return {holder for op in ops for holder in model.writers.get(op, ())} & model.locals
 
 
 class LocalSetUp:
@@ -107,6 +115,12 @@ class LocalSetUp:
             self._runner.run(
                 caller, plan.local_init_op, plan.local_init_feed_dict, plan.local_init_run_options
             )
+        elif plan.script_loads and is_recovery:
+            self._runner.run(
+                Caller(Kind.SET_UP, connection, self._guard), list(self._runner.local_initialisers)
+            )
+        elif plan.script_loads:
+            self._runner.repeat_set_up(Caller(Kind.SET_UP, connection, self._guard))
         self._wait_until_ready(connection, plan.ready_op)
         if outcome.action == "adopt":
             self._loader.resume_inputs(connection)
@@ -136,7 +150,7 @@ class LocalSetUp:
     def _guard_for_start(self, outcome: Outcome) -> Guard:
         """As on stock, a restarted script sets again what only it ever sets, such as a learning rate."""
         job, model = self._job, self._job.model
-        lost = self._pipeline_locals()
+        lost = pipeline_locals(model)
         if outcome.has_loaded and self._plan.is_chief:
             lost |= {op for op in model.locals if op.name not in self._state.now.load.restored_locals}
 
@@ -150,7 +164,7 @@ class LocalSetUp:
 
     def _guard_for_recovery(self, connection: Connection, outcome: Outcome) -> Guard:
         job, model = self._job, self._job.model
-        lost = self._pipeline_locals() | {each.op for each in job.coupling.local_steps if each}
+        lost = pipeline_locals(model) | {each.op for each in job.coupling.local_steps if each}
         if outcome.has_loaded:
             # A local variable on a server that the load has not taken back would be from another moment.
             restored: Iterable[str] = self._state.now.load.restored_locals
@@ -172,13 +186,6 @@ class LocalSetUp:
         return not self._job.model.weights.isdisjoint(
             graphs.upstream([each.op for each in list(writer.inputs)[1:]])
         )
-
-    def _pipeline_locals(self) -> set[Any]:
-        """The counters of an input pipeline go with its queues, which die with the session."""
-        model, runners = self._job.model, self._plan.graph.get_collection(tf.GraphKeys.QUEUE_RUNNERS)
-        private = [each for each in runners if not is_shared(graphs.source_of(each.queue.queue_ref))]
-        ops = graphs.upstream(graphs.op_of(op) for each in private for op in each.enqueue_ops)
-        return {holder for op in ops for holder in model.writers.get(op, ())} & model.locals
 
     def _set_local_steps(self, connection: Connection, step: int | None) -> None:
         """An accumulator drops the gradients of a worker whose local step is behind."""

@@ -19,6 +19,8 @@ class Schedule:
     saver: Any
     basename: str = "model.ckpt"
     writes_meta_graph: bool = True
+    is_extra: bool = False
+    """Whether such a save is outside the Saver's own history, because the script has no timer for it."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +45,8 @@ class Plan:
     directory: RunDirectory | None = None
     resumes: bool = True
     """False if the script only saves to the directory."""
+    script_loads: bool = False
+    """Whether the script initialises and restores by itself. Its directory is known at its first save."""
     wait_for_checkpoint: bool = False
     schedule: Schedule | None = None
     summary_writer: Callable[[], Any] = lambda: None

@@ -2,16 +2,32 @@
 
 from __future__ import annotations
 
+import copy
+import sys
 import threading
-from typing import Callable, NamedTuple
+from typing import Any, Callable, NamedTuple
 
 from ..clock import Clock
 from ..errors import RecoveryFailedError
 from ..recovery.state import Load
 from .caller import Caller
+from .effects import Effects
 
-MOST_BYTES = 256 << 20
+_MOST_BYTES = 256 << 20
 _MOST_ENTRIES = 100_000
+
+
+def kept_feeds(feed_dict: Any, effects: Effects) -> tuple[dict[Any, Any] | None, int]:
+    """Copies, since the script may reuse its arrays, and their size. `None` if the run cannot be repeated."""
+    feeds = feed_dict or {}
+    nbytes = sum(getattr(each, "nbytes", sys.getsizeof(each)) for each in feeds.values())
+    is_repeatable = not effects.may_block and nbytes <= _MOST_BYTES
+    return {key: copy.copy(value) for key, value in feeds.items()} if is_repeatable else None, nbytes
+
+
+def key_for(effects: Effects) -> object:
+    """Equal where a later run makes the earlier one needless."""
+    return effects if effects.assigns_whole and (effects.only_overwrites or not effects.writers) else object()
 
 
 class _Entry(NamedTuple):
@@ -38,7 +54,7 @@ class RedoLog:
         with self._lock:
             replaced = self._entries.pop(key, None)
             self._nbytes -= replaced.nbytes if replaced else 0
-            if redo is None or self._nbytes + nbytes > MOST_BYTES or len(self._entries) >= _MOST_ENTRIES:
+            if redo is None or self._nbytes + nbytes > _MOST_BYTES or len(self._entries) >= _MOST_ENTRIES:
                 self._needs_serial = serial
             else:
                 self._entries[key] = _Entry(serial, redo, nbytes, is_local)

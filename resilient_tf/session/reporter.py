@@ -12,6 +12,7 @@ from typing import Any
 
 from .. import events
 from ..calls import ConnectionLost
+from ..checkpoint.directory import RunDirectory
 from ..cluster.marker_store import MarkerStore
 from ..cluster.markers import View
 from ..events import Event, EventStream
@@ -23,12 +24,14 @@ from ..runtime.compat import tf
 from ..runtime.connection import Connection
 from ..storage.resolver import is_url
 from ..telemetry import open_sinks
+from ..telemetry.log_file import LogWriter
 from ..telemetry.scalars import EventFile
 from .job import Job
 from .progress import Progress
 
 _PROGRESS_SECS = 2.0
 _ECHO_SECS = 1.0
+_MOST_UNLOGGED = 10_000
 _INPUTS = (
     r"OneShotIterator|Iterator(V2)?$|MultiDeviceIterator$|\w*(FIFO|Shuffle|Priority)Queue|\w+Reader(V2)?$"
 )
@@ -56,9 +59,16 @@ class Reporter:
                 self._add_summary if directory else None,
             )
         )
+        self._unlogged: collections.deque[Event] = collections.deque(maxlen=_MOST_UNLOGGED)
+        if job.owns_run and job.plan.script_loads:
+            self._stream.subscribe(self._unlogged.append)
         self._last_progress = time.monotonic()
         self._last_fault: object = None
         self._recovered_at = 0.0
+
+    def begin_log(self, directory: RunDirectory) -> None:
+        """For a session that has learnt its directory only now."""
+        self._stream.subscribe(LogWriter(directory.local_path), self._unlogged)
 
     def emit(self, kind: str, **fields: Any) -> None:
         event = Event(kind, self._job.task, run_id=self._state.now.run.id, **fields)
@@ -79,9 +89,10 @@ class Reporter:
                 with contextlib.suppress(ValueError, TypeError):
                     self._stream.emit(Event(**json.loads(text)))
 
-    def started(self, outcome: Outcome, seconds: float, batches: Discrepancy | None) -> None:
+    def started(self, outcome: Outcome, seconds: float, batches: Discrepancy | None, is_own: bool) -> None:
+        """`is_own` says that the state is what an earlier session of this process has left."""
         afresh = "To start afresh instead, set RESILIENT_TF_RUN to a new name."
-        if outcome.action == "adopt":
+        if outcome.action == "adopt" and not is_own:
             logger.warning("Adopted the live state of the parameter servers%s. %s", _at(outcome.step), afresh)
         elif outcome.action == "restore" and self._job.owns_run:
             logger.info("Resuming from %s%s. %s", self._state.now.load.describe(), _at(outcome.step), afresh)

@@ -25,6 +25,33 @@ from .redo_log import RedoLog
 from .snapshotter import Snapshotter
 
 
+def restore_file(
+    prefix: str,
+    parts: list[Assignment],
+    contents: Contents,
+    call: Callable[[Callable[[Connection], None]], None],
+    confirm: Callable[[Connection], None],
+    is_verified: bool = False,
+) -> bool:
+    """Returns whether it could. `call` finds a connection for the work."""
+
+    def write(connection: Connection) -> None:
+        restore(connection, contents.transfers, parts, reader, lambda: confirm(connection))
+
+    try:
+        with open_checkpoint(prefix) as reader:
+            if compat.OBJECT_GRAPH_KEY in reader.tensors:
+                return False
+            if not is_verified:
+                reader.verify(keys=keys_of(parts))
+            call(write)
+    except MissingFileError:
+        return False  # The rest may be on the servers' own disks.
+    except BundleError as error:
+        raise damaged(prefix, error) from error
+    return True
+
+
 class Restores:
     def __init__(
         self,
@@ -120,28 +147,20 @@ class Restores:
         self, caller: Caller, saver: Any, session: Any, path: str, parts: list[Assignment] | None
     ) -> None:
         prefix = path if path == caller.verified else local_prefix(path, self._job.options)
-        if not (prefix and parts and self._write_through_here(caller, prefix, parts)):
+        if (
+            not prefix
+            or not parts
+            or not restore_file(
+                prefix,
+                parts,
+                self._contents,
+                lambda write: self._dispatcher.call(write, caller),
+                self._confirm,
+                prefix == caller.verified,
+            )
+        ):
             with self._callbacks.made_as(dataclasses.replace(caller, kind=Kind.LOAD)):
                 compat.stock_restore(saver, session, prefix or path)
-
-    def _write_through_here(self, caller: Caller, prefix: str, parts: list[Assignment]) -> bool:
-        """Returns whether it could."""
-
-        def write(connection: Connection) -> None:
-            restore(connection, self._contents.transfers, parts, reader, lambda: self._confirm(connection))
-
-        try:
-            with open_checkpoint(prefix) as reader:
-                if compat.OBJECT_GRAPH_KEY in reader.tensors:
-                    return False
-                if prefix != caller.verified:
-                    reader.verify(keys=keys_of(parts))
-                self._dispatcher.call(write, caller)
-        except MissingFileError:
-            return False  # The rest may be on the servers' own disks.
-        except BundleError as error:
-            raise damaged(prefix, error) from error
-        return True
 
     def _note_restore(self, connection: Connection) -> None:
         self._progress.start_from(self._loader.read_step(connection))

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import dataclasses
 import functools
-import sys
 import time
 from typing import Any, Callable, List, Optional, Tuple
 
@@ -25,10 +23,11 @@ from .caller import BACKGROUND, Caller, HooksMissedRecovery, Kind
 from .departure import Departure
 from .dispatcher import Dispatcher
 from .effects import Analyser, Effects, is_iterator_handle
+from .handover import Handover
 from .input_tracker import InputTracker, Taking
 from .job import Job
 from .progress import Progress
-from .redo_log import MOST_BYTES, RedoLog
+from .redo_log import RedoLog, kept_feeds, key_for
 
 # The script's values, those of the tensors that rode along, and those of the watched fetches.
 _Result = Tuple[Any, Optional[List[Any]], List[Any]]
@@ -71,8 +70,11 @@ class Runner:
         self._job, self._state, self._dispatcher, self._progress = job, state, dispatcher, progress
         self._step_lock, self._redo_log, self._before_other_write = step_lock, redo_log, before_other_write
         self._tracker, self._departure = tracker, departure
-        self._parse = Analyser(job).parse
-        self._set_up: dict[Any, tuple[Any, Any, Connection]] = {}
+        analyser = Analyser(job)
+        self._parse, self.catch_up = analyser.parse, analyser.catch_up
+        self.local_initialisers: dict[Any, None] = {}
+        """Those that the script has run by itself."""
+        self._set_up: dict[Any, tuple[Any, Any, Connection | None]] = {}
         """For each iterator, table or token queue, the op that last filled it, its feeds, and where."""
         self._handles: dict[bytes, Any] = {}
         """The tensor behind each iterator handle that was fetched."""
@@ -110,7 +112,7 @@ class Runner:
 
         values = self._track(caller, effects, is_step, feed_dict, go, seed)
         if (
-            is_set_up
+            (is_set_up or (effects.initialises and not effects.written <= self._job.model.locals))
             and effects.written
             and caller.connection is None
             and caller.kind is not Kind.LOAD
@@ -118,6 +120,15 @@ class Runner:
         ):
             self._log_for_redo(caller, effects, feed_dict)
         return values
+
+    def take_over(self, handover: Handover) -> None:
+        """Takes note of the set-up that the script has done before this session began."""
+        for effects, feed_dict, seed in handover.runs.values():
+            self._note_set_up(effects, feed_dict, handover.connection)
+            for op in effects.starts if self._tracker else ():
+                assert self._tracker is not None
+                self._tracker.note_start(op, feed_dict, seed, by_script=True, is_recovery=False)
+        self._handles.update(handover.handles)
 
     def forward(self, caller: Caller, nest: Any, work: Callable[[Any], Any]) -> Any:
         """For a run that `work` makes on the real session, in a way of its own."""
@@ -240,10 +251,19 @@ class Runner:
                     self._step_lock.leave()
                 if uses_buffers:
                     self.buffers.end(effects, feed_dict, has_run, caller is not BACKGROUND)
+        if effects.set_up or effects.initialises:
+            self._note_set_up(effects, feed_dict, connection)
+        return values
+
+    def _note_set_up(self, effects: Effects, feed_dict: Any, connection: Connection | None) -> None:
+        model = self._job.model
         for op in effects.set_up:
             filled = op.inputs[1 if "Iterator" in op.type else 0] if op.inputs else op.outputs[0]
             self._set_up[graphs.source_of(filled)] = op, feed_dict and dict(feed_dict), connection
-        return values
+        if effects.initialises and not feed_dict:
+            self.local_initialisers.update(
+                (op, None) for op in effects.writers if model.locals.issuperset(model.writers[op])
+            )
 
     def _has_more(
         self,
@@ -307,7 +327,7 @@ class Runner:
     def _is_training_loop(self, effects: Effects) -> bool:
         """A script that sets the same weights a second time computes its updates itself."""
         sets_weights = effects.assigns_whole and not effects.written.isdisjoint(self._job.model.weights)
-        return sets_weights and effects in self.completed
+        return sets_weights and effects in self.completed and not effects.initialises
 
     def _is_warm_start(self, effects: Effects, is_step: bool) -> bool:
         is_repeat = effects.assigns_whole and effects in self.completed
@@ -317,24 +337,15 @@ class Runner:
     def _log_for_redo(self, caller: Caller, effects: Effects, feed_dict: Any) -> None:
         if self._job.in_process or effects.waits_on:
             return
-        nbytes = sum(getattr(each, "nbytes", sys.getsizeof(each)) for each in (feed_dict or {}).values())
-        is_repeatable = not effects.may_block and nbytes <= MOST_BYTES
-        # The script may reuse its arrays.
-        feeds = (
-            {key: copy.copy(value) for key, value in feed_dict.items()}
-            if feed_dict and is_repeatable
-            else None
-        )
+        feeds, nbytes = kept_feeds(feed_dict, effects)
 
         def redo(again: Caller) -> None:
             self.run(
                 dataclasses.replace(again, guard=caller.guard), [effects.targets, effects.tensors], feeds
             )
 
-        key = effects if effects.only_overwrites and effects.assigns_whole else object()
-        self._redo_log.add(
-            key, redo if is_repeatable else None, nbytes, effects.written <= self._job.model.locals
-        )
+        is_local = effects.written <= self._job.model.locals
+        self._redo_log.add(key_for(effects), None if feeds is None else redo, nbytes, is_local)
 
     def _run_put(self, connection: Connection, op: Any, feed_dict: Any, options: Any) -> None:
         self.run(Caller(Kind.SET_UP, connection), op, feed_dict, options)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from typing import Any, Callable
 
 from ..checkpoint.contents import Contents
 from ..checkpoint.managers import Managers
 from ..checkpoint.stored.names import DEFAULT_STATE_FILE, step_of
+from ..checkpoint.stored.state import is_renamed
 from ..errors import RecoveryFailedError
 from ..log import logger
 from ..recovery.state import SharedState
@@ -17,7 +19,9 @@ from ..storage.resolver import is_url
 from .caller import Caller
 from .checkpointer import Checkpointer, Save
 from .job import Job
+from .plan import Schedule
 from .progress import Progress
+from .reporter import Reporter
 from .shutdown import Shutdown
 
 
@@ -31,7 +35,9 @@ class Saves:
         contents: Contents,
         progress: Progress,
         shutdown: Shutdown,
+        reporter: Reporter,
     ) -> None:
+        self._reporter = reporter
         self._job, self._state, self._checkpointer, self._managers = job, state, checkpointer, managers
         self._contents, self._progress, self._shutdown = contents, progress, shutdown
         self._handled: dict[Any, object] = {}
@@ -74,11 +80,10 @@ class Saves:
             meta_graph = checkpointer.meta_graph(saver, strip_default_attrs) if write_meta_graph else None
             if write_state or is_url(folder) or (known and known.is_claimed):
                 directory = self._managers.open(folder, state_file)
-                prefix = self._commit(
-                    Save(saver, directory, base, folder, step, meta_graph, meta_suffix, write_state),
-                    caller,
-                    is_scheduled,
-                )
+                save = Save(saver, directory, base, folder, step, meta_graph, meta_suffix, write_state)
+                if write_state and self._job.plan.script_loads:
+                    self._learn_from(save)
+                prefix = self._commit(save, caller, is_scheduled)
             else:
                 prefix = os.path.join(folder, checkpointer.export(saver, folder, base, step, caller))
                 if meta_graph is not None:
@@ -109,6 +114,26 @@ class Saves:
         if self._job.plan.is_chief:
             self._commit_own_save(saver, prefix, latest_filename or DEFAULT_STATE_FILE, listed)
         return result
+
+    def _learn_from(self, save: Save) -> None:
+        """A plain script's directory is the first that it saves all of its weights to."""
+        job, directory, step = self._job, save.directory, self._progress.step
+        is_whole = job.model.weights <= self._contents.layout(save.saver).covered
+        if not is_whole or job.plan.directory not in (None, directory):
+            return
+        if job.plan.directory is None:
+            self._shutdown.note_directory(directory)
+            directory.open_for_writing()
+            if is_renamed(directory.record().stamp, job.options.run):
+                directory.start_afresh()
+            self._managers.keep_open(directory)
+            self._reporter.begin_log(directory)
+        # A script may read an epoch from the name, so a save of ours needs names that hold the step.
+        holds_step = step is not None and (save.step is None or 0.9 * step - 2 <= save.step <= step + 2)
+        schedule = Schedule(save.saver, save.base, save.meta_graph is not None, is_extra=True)
+        job.plan = dataclasses.replace(
+            job.plan, directory=directory, saver=save.saver, schedule=schedule if holds_step else None
+        )
 
     def _commit(self, save: Save, caller: Caller, is_scheduled: bool) -> str:
         if not is_scheduled:

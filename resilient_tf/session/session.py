@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import dataclasses
 import functools
 import sys
+import threading
 import time
 from typing import Any, Callable, Iterator
 
@@ -17,6 +19,7 @@ from ..checkpoint.contents import Contents
 from ..checkpoint.managers import Managers
 from ..checkpoint.stored.retention import SaverRetention
 from ..clock import Clock
+from ..cluster import terms
 from ..cluster.marker_store import MarkerStore
 from ..cluster.peers import Peers
 from ..cluster.tokens import Tokens
@@ -34,6 +37,7 @@ from ..runtime import compat, graphs
 from ..runtime.compat import tf
 from ..runtime.connection import Connection
 from ..runtime.model import is_shared
+from ..runtime.process import process
 from ..runtime.step_lock import StepLock
 from ..snapshots.large_variables import LargeVariables
 from ..snapshots.layer_routes import LayerRoutes
@@ -41,12 +45,14 @@ from ..snapshots.spool import Spool
 from ..snapshots.spool_store import SpoolStore, clear_debris
 from ..snapshots.tracked import find_large
 from ..storage.resolver import is_url
+from . import protection
 from .blocked_runs import BlockedRuns
 from .caller import BACKGROUND, SCRIPT, Callbacks, Caller, HooksMissedRecovery, Kind
 from .checkpointer import Checkpointer
 from .connector import Connector
 from .departure import Departure
 from .dispatcher import Dispatcher
+from .handover import Handover
 from .health_monitor import HealthMonitor
 from .input_tracker import InputTracker
 from .job import Job
@@ -57,6 +63,7 @@ from .peer_waits import PeerWaits
 from .plan import Plan
 from .position_keeper import PositionKeeper
 from .progress import Progress
+from .protected import ProtectedSession
 from .queue_ops import QueueOps
 from .redo_log import RedoLog
 from .reporter import Reporter
@@ -67,9 +74,6 @@ from .shutdown import Shutdown, ending_for
 from .snapshot_loop import take_snapshots
 from .snapshotter import Snapshotter
 
-# The terms of the chiefs that this process has been, and has worked with. A script may open many sessions.
-_own_terms: set[int] = set()
-_joined_terms: set[int] = set()
 _FAULTS = RecoveryFailedError, tf.errors.AbortedError, tf.errors.UnavailableError
 
 
@@ -77,11 +81,14 @@ class ScheduledSaves(compat.SessionProxy):
     """A Saver that is handed this in the session's place saves on a schedule: nobody waits for its files."""
 
 
-class ResilientSession(compat.ForwardingSession):
-    def __init__(self, plan: Plan) -> None:
+class ResilientSession(ProtectedSession):
+    def __init__(self, plan: Plan, handover: Handover | None = None) -> None:
         if plan.config is not None and not isinstance(plan.config, tf.ConfigProto):
             raise TypeError(f"config is a {type(plan.config).__name__}. Give a tf.ConfigProto.")
-        self._job = job = Job(plan)
+        self._job = job = Job(plan, handover.job, handover.rolls_back) if handover else Job(plan)
+        self._handover, self._growing = handover, threading.Lock()
+        # Such a script has trained here before, so its set-up is no restart's.
+        is_own = bool(handover and (terms.own or terms.joined))
         super().__init__(plan.master, plan.graph, job.config)
         self._close_is_deferred = False
         self._starting: Caller | None = None
@@ -96,13 +103,15 @@ class ResilientSession(compat.ForwardingSession):
         began = time.monotonic()
         try:
             self._shutdown.register()
-            outcome = self._start(controller)
+            outcome = self._start(controller, is_own)
         except BaseException as error:
             self._events.end(error)
             self._shutdown.close(error)
             raise
         cost = self._tracker.cost(is_new_session=True, repeats_step=False) if self._tracker else None
-        self._reporter.started(outcome, time.monotonic() - began, cost)
+        self._reporter.started(outcome, time.monotonic() - began, cost, is_own)
+        if process.is_under_run:
+            process.say(self._protection)
         if job.owns_run:
             parts = self._state, self._events, self._snapshotter, self._reporter, self._shutdown.begun
             spawn("snapshots", lambda: take_snapshots(job, *parts))
@@ -110,39 +119,22 @@ class ResilientSession(compat.ForwardingSession):
     # tf.Session
 
     def run(self, fetches: Any, feed_dict: Any = None, options: Any = None, run_metadata: Any = None) -> Any:
+        caller = self._caller()
         if isinstance(fetches, tf.Operation) and fetches.type.startswith("QueueClose"):
             return None if self._must_stay_open(fetches) else self._callable(fetches)()
-        caller = self._caller()
         if type(fetches) is dict and compat.HOOKED_RUN_KEY in fetches and caller.connection is None:
             caller = Caller(caller.kind, guard=caller.guard, hooked_on=self._hooked_on.get())
         return self._runner.run(caller, fetches, feed_dict, options, run_metadata)
 
     def make_callable(self, fetches: Any, feed_list: Any = None, accept_options: bool = False) -> Any:
-        if feed_list is not None and not isinstance(feed_list, (list, tuple)):
-            raise TypeError(f"feed_list is a {type(feed_list).__name__}. Give a list or a tuple.")
+        self._follow_graph()
         is_plain = isinstance(fetches, tf.Operation) and feed_list is None and not accept_options
         if is_plain and self._runner.is_fed_by_runner(fetches):
             return self._callable(fetches)
-        return lambda *values, **settings: self.run(fetches, dict(zip(feed_list or (), values)), **settings)
+        return super().make_callable(fetches, feed_list, accept_options)
 
     def forward(self, fetches: Any, work: Callable[[Any], Any]) -> Any:
         return self._runner.forward(self._caller(), fetches, work)
-
-    def list_devices(self) -> Any:
-        return self.forward([], lambda real: real.list_devices())
-
-    def partial_run_setup(self, fetches: Any, feeds: Any = None) -> Any:
-        return self.forward([], lambda real: real.partial_run_setup(fetches, feeds))
-
-    def partial_run(self, handle: Any, fetches: Any, feed_dict: Any = None) -> Any:
-        return self.forward(fetches, lambda real: real.partial_run(handle, fetches, feed_dict))
-
-    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
-        # Stock closes on another thread after an exception, where the exception is not in flight.
-        try:
-            self.finish(error)
-        finally:
-            super().__exit__(kind, error, traceback)
 
     def close(self) -> None:
         if not self._close_is_deferred:
@@ -188,7 +180,6 @@ class ResilientSession(compat.ForwardingSession):
         return self._tracker.position() if self._tracker else None
 
     def save(self, saver: Any, handed: Any, *arguments: Any) -> Any:
-        """`handed` is what the Saver was given: this session, or a wrapper of it."""
         is_scheduled = isinstance(handed, ScheduledSaves) and not self._close_is_deferred
         return self._saves.save(self._caller(), is_scheduled, saver, self, *arguments)
 
@@ -211,7 +202,6 @@ class ResilientSession(compat.ForwardingSession):
             self._dispatcher.is_joining_threads = False
 
     def finish(self, error: BaseException | None) -> None:
-        """Commits what is pending and ends the run. The session stays usable, for a last save."""
         self._shutdown.finish(error or self._job.plan.recorded_error())
 
     def hand_over(self) -> None:
@@ -239,7 +229,19 @@ class ResilientSession(compat.ForwardingSession):
             self._close_is_deferred = False
             self._close_after(error)
 
+    def _follow_graph(self) -> None:
+        if self.graph.version == self._job.graph_version:
+            return
+        with self._growing:
+            needs_new_session = self._job.catch_up()
+            self._runner.catch_up()
+        if needs_new_session and self._state.now.connection is not None:
+            fault = ConnectionLost("The graph has grown onto another task", needs_new_session=True)
+            self._state.now.connection.abandon(fault)
+            self._events.post_fault(self._state.now, fault)
+
     def _caller(self) -> Caller:
+        self._follow_graph()
         caller = self._callbacks.caller()
         if caller is not None:
             return caller
@@ -263,7 +265,7 @@ class ResilientSession(compat.ForwardingSession):
         error, marker = error or self._job.plan.recorded_error(), self._state.now.marker
         if marker is not None and any(isinstance(each, _FAULTS) for each in (error, self._events.failure)):
             # The script did not choose to leave the run, so its next session may take it up.
-            _own_terms.discard(marker.term)
+            terms.own.discard(marker.term)
         self._shutdown.close(error)
 
     def _assemble(self, job: Job) -> Controller:
@@ -281,7 +283,11 @@ class ResilientSession(compat.ForwardingSession):
                 roles.confirm(markers, connection, state.now.marker)
 
         self._reporter = reporter = Reporter(job, state, markers, progress)
-        tables = PositionTables(job.copy, job.placement.hosts[0], job.in_process) if job.copy else None
+        tables = (
+            PositionTables(job.copy, job.placement.hosts[0], job.in_process)
+            if job.copy and job.keeps_positions
+            else None
+        )
         self._tracker = tracker = InputTracker(job, tables, reporter.lost_position) if tables else None
         self._keeper = keeper = PositionKeeper(tables if job.owns_run else None)
         self._queue_ops = QueueOps(tracker.runners if tracker else None, plan.is_stopping)
@@ -292,7 +298,7 @@ class ResilientSession(compat.ForwardingSession):
         self._snapshotter = snapshotter = Snapshotter(
             job, state, store, contents, progress, step_lock, redo_log, keeper, confirm, clock
         )
-        loader = Loader(
+        self._loader = loader = Loader(
             job,
             state,
             self,
@@ -306,6 +312,7 @@ class ResilientSession(compat.ForwardingSession):
             callbacks,
             confirm,
             clock,
+            self._handover,
         )
 
         self._dispatcher = dispatcher = Dispatcher(
@@ -361,7 +368,7 @@ class ResilientSession(compat.ForwardingSession):
             departure,
             self._on_closed,
         )
-        self._saves = Saves(job, state, checkpointer, managers, contents, progress, self._shutdown)
+        self._saves = Saves(job, state, checkpointer, managers, contents, progress, self._shutdown, reporter)
         self._restores = Restores(
             job, state, dispatcher, loader, snapshotter, contents, progress, redo_log, callbacks, confirm
         )
@@ -388,11 +395,17 @@ class ResilientSession(compat.ForwardingSession):
             BlockedRuns(job, runner, progress),
             confirm,
             self._recovered,
+            self._handover.connection if self._handover else None,
         )
-        role = _role(job, job.profile, state, markers, loader, peers, clock)
+        has_snapshots = snapshotter.enabled and not contents.omissions.why_captures_fall_short
+        self._protection = protection.describe(job, has_snapshots)
+        contract = {**job.profile.contract, "protection": self._protection}
+        role = _role(
+            job, dataclasses.replace(job.profile, contract=contract), state, markers, loader, peers, clock
+        )
         return Controller(state, events, role, connector, options.retry, clock)
 
-    def _start(self, controller: Controller) -> Outcome:
+    def _start(self, controller: Controller, is_own: bool) -> Outcome:
         job, plan, directory = self._job, self._job.plan, self._job.plan.directory
         falls_short = self._contents.omissions.why_captures_fall_short if job.owns_run else None
         if falls_short and self._snapshotter.enabled:
@@ -403,10 +416,14 @@ class ResilientSession(compat.ForwardingSession):
             )
         for warning in self._contents.omissions.warnings() if job.owns_run and directory else ():
             logger.warning("%s", warning)
+        if self._handover is not None:
+            self._runner.take_over(self._handover)
         outcome = controller.start()
         spawn("controller", controller.serve)
+        if self._handover and outcome.action == "adopt" and (is_own or self._handover.has_written):
+            self._dispatcher.call(self._loader.secure)
         guard = self._local_set_up.start_guard
-        if guard is not None:
+        if guard is not None and not is_own:
             self._starting = Caller(
                 Kind.SCRIPT, guard=guard.narrowed(lambda holder: holder not in job.model.locals)
             )
@@ -461,12 +478,18 @@ def _store_for(job: Job, contents: Contents) -> SpoolStore:
     plain_path = directory.url if directory and not is_url(directory.url) else None
     routes = LayerRoutes(spool, plain_path, job.plan.master, job.placement, job.topology)
     find = functools.lru_cache(maxsize=None)(lambda: find_large(job.model, contents, job.host_of))
-    return SpoolStore(spool, job.model, contents, LargeVariables(find, contents, routes, spool.capacity))
+    return SpoolStore(
+        spool,
+        job.model.step,
+        contents.signature(job.plan.script_loads),
+        contents,
+        LargeVariables(find, contents, routes, spool.capacity),
+    )
 
 
 def _role(job: Job, *arguments: Any) -> roles.Role:
     if not job.plan.is_chief:
-        return Worker(*arguments, patience=Patience(job.profile, NotReadyInTime), joined_terms=_joined_terms)
+        return Worker(*arguments, patience=Patience(job.profile, NotReadyInTime), joined_terms=terms.joined)
     if job.in_process:
         return roles.Standalone(*arguments)
-    return roles.Evaluator(*arguments) if job.only_restores else Chief(*arguments, own_terms=_own_terms)
+    return roles.Evaluator(*arguments) if job.only_restores else Chief(*arguments, own_terms=terms.own)

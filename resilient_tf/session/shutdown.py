@@ -11,6 +11,7 @@ from typing import Callable, Iterator
 from .. import events
 from ..calls import Call
 from ..checkpoint import run_names
+from ..checkpoint.directory import RunDirectory
 from ..checkpoint.managers import Managers
 from ..cluster import markers
 from ..cluster.peers import Peers
@@ -90,11 +91,15 @@ class Shutdown:
     def register(self) -> None:
         """For the endings that the script does not ask for."""
         job, directory = self._job, self._job.plan.directory
-        process.sessions_opened += 1
+        if job.profile.trains:
+            process.open_masters[self] = job.plan.master
         process.at_end(self, self._close_at_end)
         preemption.register(self, self._on_sigterm, job.options.preemption_grace_secs)
-        if job.owns_run:
-            run_names.session_opens(self, directory.shown_url if directory else "", job.options.run)
+        if job.owns_run and not job.plan.script_loads:
+            self.note_directory(directory)
+
+    def note_directory(self, directory: RunDirectory | None) -> None:
+        run_names.session_opens(self, directory.shown_url if directory else "", self._job.options.run)
 
     def finish(self, error: BaseException | None) -> None:
         """Commits what is pending and tells the cluster. The session stays usable."""
@@ -102,6 +107,7 @@ class Shutdown:
             return
         self._ending = ending = ending_for(error)
         run_names.session_ends(self)
+        process.open_masters.pop(self, None)
         if ending is PREEMPTED or self._state.now.start is None:
             return
         failure = self._event_queue.failure

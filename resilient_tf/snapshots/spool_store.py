@@ -21,7 +21,7 @@ from ..checkpoint.stored.names import PRIVATE_PREFIX
 from ..log import Warnings, logger, one_line
 from ..runtime.compat import tf
 from ..runtime.connection import Connection
-from ..runtime.model import Model
+from ..runtime.model import Variable
 from .chains import Chains
 from .large_variables import LargeVariables, bytes_of
 from .layers import DamagedLayersError
@@ -37,10 +37,12 @@ _COPY_BYTES_PER_SEC, _SCAN_BYTES_PER_SEC = 500e6, 10e9
 
 
 class SpoolStore(SnapshotStore):
-    def __init__(self, spool: Spool, model: Model, contents: Contents, large: LargeVariables) -> None:
+    def __init__(
+        self, spool: Spool, step: Variable | None, signature: str, contents: Contents, large: LargeVariables
+    ) -> None:
         self.location, self.committed_serial = spool.path, 0
         self._spool, self._contents, self._large = spool, contents, large
-        self._step, self._signature = model.step, model.signature()
+        self._step, self._signature = step, signature
         self._run_id, self._discarded_up_to = "", 0
         self._has_kept, self._chained_bytes = False, 0
         self._in_use: list[Snapshot] = []

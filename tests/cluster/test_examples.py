@@ -12,7 +12,7 @@ from resilient_tf.runtime.compat import tf
 from resilient_tf.testing import Script, at_step
 from tests.stores import s3_url  # noqa: F401
 
-from .programs import all_step, die_of_a_reset, impatient, reset_and_recover
+from .programs import all_step, die_of_a_reset, impatient, reset_and_recover, wait_for_snapshot
 
 slow = pytest.mark.slow
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -35,6 +35,24 @@ def test_inception_outlives_a_reset_and_its_chief_and_every_task_exits(cluster):
     assert [cluster.wait_for_exit(task).status for task in cluster.tasks] == [0, 0, 0, 0]
     assert saved(cluster.shared / "imagenet_train") >= 120
     assert abs(saved(cluster.shared / "imagenet_train", "weights/ExponentialMovingAverage") - 1).max() < 0.3
+
+
+def test_the_plain_loop_outlives_a_reset_its_chief_and_a_server(cluster):
+    cluster.start(Script(EXAMPLES / "plain_loop.py", ["--steps=1000000000"], flags=True))
+    all_step(cluster)
+    cluster.wait_until((cluster.disk("worker:0") / "plain_train" / "checkpoint").exists)
+    reset_and_recover(cluster)
+    cluster.restart("worker:0")
+    assert "Skipping the script's restore" in cluster.wait_for_log("worker:0", "Adopted the live state")
+    safe = wait_for_snapshot(cluster)
+    assert cluster.result().steps_lost == 0
+    cluster.restart("ps:1")
+    cluster.wait_for_log("worker:0", "went back to a snapshot")
+    all_step(cluster)
+    assert cluster.step >= safe
+    logs = {task: cluster.result()[task].log for task in cluster.tasks}
+    assert "only serves" in logs["ps:0"]
+    assert [logs[task].count("is protected against") for task in ("worker:0", "worker:1")] == [2, 1]
 
 
 @slow
@@ -116,7 +134,7 @@ def test_giving_up_exits_138_and_a_server_dies_of_sigterm_at_once(make_cluster):
     cluster.signal("ps:1", signal.SIGTERM)
     assert cluster.wait_for_exit("ps:1").status == 143
     assert cluster.wait_for_exit("worker:0").status == 138
-    assert "without opening a protected session" not in cluster.result()["ps:1"].log
+    assert "with nothing protected" not in cluster.result()["ps:1"].log
 
 
 ESTIMATOR = """

@@ -203,10 +203,10 @@ def _restore_by_hand(task, prefix):
             halves.append(tf.get_variable(f"half{index}", initializer=0.0))
     saver, restore_task = tf.train.Saver(halves), restore._restore_task
 
-    def stop_half_way(connection, slicer, parts, *rest):
-        if "/task:1" in parts[0].op.device:
+    def stop_half_way(connection, transfers, server, *rest):
+        if "/task:1" in server:
             time.sleep(FOREVER)
-        restore_task(connection, slicer, parts, *rest)
+        restore_task(connection, transfers, server, *rest)
         task.report("half")
 
     with rtf.ResilientMonitoredSession(task.master, checkpoint_dir="run") as sess:

@@ -22,6 +22,10 @@ SAMPLE = [
     Choices("supervisor", "sync_replicas", fault="killed_chief"),
     Choices(has_metric=True, local_state="server", input="staging_area", fault="killed_server"),
     Choices("supervisor", "callable", local_state="worker", set_up="by_hand", fault="killed_server"),
+    Choices("creator", input="dataset", set_up="hook_restore", fault="killed_chief"),
+    Choices("manager", input="queue_runner", saving="by_hand", fault="killed_server"),
+    Choices("plain", "callable", has_metric=True, input="dataset", saving="by_hand", fault="killed_server"),
+    Choices("plain", set_up="init_fn", saving="none", fault="killed_server", moment="start"),
 ]
 
 

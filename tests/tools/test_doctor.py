@@ -86,6 +86,7 @@ def test_a_live_job_is_not_disturbed(doctor, make_cluster):
     stop_file.touch()
     result = cluster.wait()
     assert messages(findings, "problem") == [] and "model.ckpt-" in messages(findings, "ok", "checkpoint")[0]
+    assert "is protected against resets" in messages(findings, "ok", "protection")[0]
     assert (result["worker:0"].value, result.steps_lost) == (["checkpoint", "end", "start"], 0)
 
 

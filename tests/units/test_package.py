@@ -105,7 +105,7 @@ def test_no_modules_import_one_another():
 
 
 RELEASED = {
-    "": "Options ResilientMonitoredSession RetryPolicy Supervisor checkpoints_iterator debug errors "
+    "": "Options ResilientMonitoredSession RetryPolicy Session Supervisor checkpoints_iterator debug errors "
     "hooks input_position install join_until_finished latest_checkpoint resolve_checkpoint_dir slim testing",
     ".errors": "CheckpointCorruptError CheckpointDirUnreachableError DebugDumpError InitTimeoutError "
     "RecoveryFailedError ResilientError",
@@ -120,6 +120,7 @@ RELEASED_ARGUMENTS = {
     "preemption_grace_secs storage_options prometheus_port on_recover on_event "
     "keep_input_position max_skip_secs",
     "RetryPolicy": "give_up_after_secs initial_wait_secs max_wait_secs also_retry on_retry",
+    "Session": "target graph config resilience",
     "resolve_checkpoint_dir": "path root",
     "latest_checkpoint": "checkpoint_dir latest_filename resilience",
     "checkpoints_iterator": "checkpoint_dir min_interval_secs timeout timeout_fn resilience",

@@ -71,6 +71,30 @@ def test_a_script_that_opens_no_session_is_told_so(run):
     assert run("", "job.py", RESILIENT_TF_DISABLE="1").stderr == ""
 
 
+@pytest.mark.parametrize(
+    ("training", "reason"),
+    [
+        (
+            "with tf.Graph().as_default(), tf.Session() as sess:\n"
+            "    step = tf.train.GradientDescentOptimizer(1).minimize(tf.Variable(1.0))\n"
+            "    sess.run(tf.global_variables_initializer()); say('set up'); sess.run(step); sess.run(step)",
+            "a plain session in one process",
+        ),
+        pytest.param(
+            "tf.enable_eager_execution(); say('set up'); tf.GradientTape(); tf.GradientTape()",
+            "it runs eagerly",
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_training_that_is_not_protected_says_so_once_as_it_begins(run, training, reason):
+    start = "import sys, tensorflow.compat.v1 as tf\ndef say(text): print(text, file=sys.stderr)\n"
+    lines = run(f"{start}{training}\nsay('trained')", "job.py").stderr.splitlines()
+    told = [line for line in lines if line in ("set up", "trained") or " resilient_tf:" in line]
+    assert told[::2] == ["set up", "trained"] and len(told) == 3
+    assert f"not protected, because {reason}" in told[1]
+
+
 EVERY_IMPORT = """
     {before}
     import tensorflow as tf
