@@ -124,10 +124,12 @@ def test_the_set_up_is_repeated_on_a_server_that_was_lost_before_the_first_step(
 def _one_epoch(task, directory):
     """Counts each record. It saves early, and so has a directory."""
     step, advance = _step()
-    iterator = tf.data.make_initializable_iterator(tf.data.Dataset.range(600).shuffle(600))
+    with tf.device(task.device_setter):
+        iterator = tf.data.make_initializable_iterator(tf.data.Dataset.range(600).shuffle(600))
+        record = iterator.get_next()
     with tf.device("/job:ps/task:1"):
         seen = tf.get_variable("seen", initializer=tf.zeros([600]))
-        count = tf.group(tf.scatter_add(seen, iterator.get_next(), 1.0), advance)
+        count = tf.group(tf.scatter_add(seen, record, 1.0), advance)
     saver = tf.train.Saver(sharded=True)
     with rtf.Session(task.master) as sess:
         sess.run([tf.global_variables_initializer(), iterator.initializer])
