@@ -21,7 +21,7 @@ class Job:
     from_dataset: bool = False
     """Whether the model draws its batches from tf.data, whose position is kept, and not from random ops."""
     wrapper: str = "monitored"
-    """`monitored`, `supervisor` or `slim`."""
+    """`monitored`, `supervisor`, `slim`, or one of the two that need `installed`: `creator` and `plain`."""
     coupling: str = "none"
     """`none`, `barrier` or `sync`."""
     pace_secs: float = 0.01

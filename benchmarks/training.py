@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
 import os
 import resource
 import time
-from typing import Any, Callable
+from typing import Any, Callable, Iterator
 
 import psutil
 
@@ -110,6 +111,31 @@ class Training:
             while not supervisor.should_stop() and step(sess):
                 pass
 
+    def _under_creator(self, step: Callable[[Any], bool]) -> None:
+        task, directory, hooks = self.task, self.job.directory, []
+        creator = tf.train.WorkerSessionCreator(master=task.master, config=own_devices(task))
+        if task.is_chief:
+            creator = tf.train.ChiefSessionCreator(None, task.master, own_devices(task), directory)
+            hooks.append(tf.train.CheckpointSaverHook(directory, self._save_secs()))
+        with tf.train.MonitoredSession(creator, hooks) as sess:
+            while step(sess):
+                pass
+
+    @contextlib.contextmanager
+    def plain_session(self) -> Iterator[Any]:
+        missing = tf.report_uninitialized_variables()
+        with tf.Session(self.task.master, config=own_devices(self.task)) as sess:
+            if self.task.is_chief:
+                sess.run(tf.global_variables_initializer())
+            while sess.run(missing).size:
+                time.sleep(_TUNED_WAIT_SECS)
+            yield sess
+
+    def _under_plain(self, step: Callable[[Any], bool]) -> None:
+        with self.plain_session() as sess:
+            while step(sess):
+                pass
+
     def _under_slim(self, step: Callable[[Any], bool]) -> None:
         more = {} if self.local_init_op is None else {"local_init_op": self.local_init_op}
         rtf.slim.train(
@@ -134,7 +160,7 @@ def train(task: Task, job: Job) -> None:
 def count_steps(task: Task, job: Job) -> list[float]:
     """Returns when each step ended."""
     training, ends = Training(task, job), []
-    with training.open_session() as sess:
+    with training.plain_session() if job.wrapper == "plain" else training.open_session() as sess:
         sess.run(training.train_op)
         task.report("started")
         while not os.path.exists(job.stop_file):

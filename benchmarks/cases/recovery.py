@@ -11,7 +11,7 @@ from resilient_tf.testing import ClusterError, Task
 
 from .. import dropped_packets
 from ..case import Case, Measure, Setting, at_least, at_most
-from ..job import OURS, STOCK, Job
+from ..job import OURS, STOCK, TUNED, Job
 from ..trial import PATIENCE_SECS, Trial
 
 _NO_STEP_LOST = Measure("steps lost", target=at_most(0))
@@ -28,6 +28,7 @@ def _fault(
     strike: Callable[[Trial], None],
     *measures: Measure,
     job: Job | None = None,
+    sides: tuple[str, ...] = (OURS, STOCK, TUNED),
     after_secs: float = 1.5,
 ) -> Case:
     def run(setting: Setting) -> dict[str, float]:
@@ -36,7 +37,7 @@ def _fault(
             strike(trial)
             return trial.recovery(setting.size(PATIENCE_SECS, 6))
 
-    return Case(name, f"After {after_secs:g} s of training, {method}.", run, measures)
+    return Case(name, f"After {after_secs:g} s of training, {method}.", run, measures, sides)
 
 
 def _reset_ps(trial: Trial) -> None:
@@ -151,6 +152,29 @@ def _coupled(coupling: str) -> list[Case]:
     ]
 
 
+def _under(wrapper: str) -> list[Case]:
+    more = {"job": Job(wrapper=wrapper, installed=True), "sides": (OURS, STOCK)}
+    return [
+        _fault(f"{wrapper}-reset", "a PS's connections are reset for 1 s", _reset_ps, _NO_STEP_LOST, **more),
+        _fault(
+            f"{wrapper}-killed-chief",
+            "the chief is killed for 0.5 s",
+            _kill("worker:0"),
+            _NO_STEP_LOST,
+            **more,
+        ),
+        _fault(
+            f"{wrapper}-killed-ps",
+            "a PS is killed for 0.5 s",
+            _kill("ps:1"),
+            _LITTLE_WORK_LOST,
+            _back_within(3),
+            after_secs=7,
+            **more,
+        ),
+    ]
+
+
 CASES = [
     _fault("reset-ps", "a PS's connections are reset for 1 s", _reset_ps, _NO_STEP_LOST, _back_within(2)),
     _fault(
@@ -203,6 +227,8 @@ CASES = [
         [_NO_STEP_LOST, _back_within(2), Measure("dropped by the kernel")],
     ),
     _fault("sigterm", "the workers get SIGTERM, and then every task is restarted", _preempt, _NO_STEP_LOST),
+    *_under("plain"),
+    *_under("creator"),
     *_coupled("barrier"),
     *_coupled("sync"),
     Case(

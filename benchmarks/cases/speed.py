@@ -41,10 +41,18 @@ def _rate(
     from_dataset: bool = False,
     mib: float = 1,
     timed_secs: int = _TIMED_SECS,
+    wrapper: str = "monitored",
 ) -> Case:
     def run(setting: Setting) -> dict[str, float]:
         data = digits() if model == "convnet" else None
-        job = Job(model, setting.size(mib, mib / 32), data=data, from_dataset=from_dataset)
+        job = Job(
+            model,
+            setting.size(mib, mib / 32),
+            data=data,
+            from_dataset=from_dataset,
+            wrapper=wrapper,
+            installed=wrapper == "plain",
+        )
         cores = sorted(os.sched_getaffinity(0))
         halves = [cores[: (len(cores) + 1) // 2], cores[len(cores) // 2 :]]
         with contextlib.ExitStack() as stack:
@@ -145,6 +153,7 @@ _ONE_SECOND_MORE = Target(
 CASES = [
     _rate("empty-steps", "empty", "a graph that only counts them", 0.95),
     _rate("convnet-rate", "convnet", "a convolutional network on scikit-learn's digits", 0.97),
+    _rate("plain-rate", "convnet", "that network, on a plain tf.Session", 0.97, wrapper="plain"),
     _rate("embeddings-rate", "embeddings", "a partitioned embedding model", 0.97),
     _rate("sparse-rate", "sparse", "1 GiB of sparse tables", 0.97, mib=1024, timed_secs=30),
     _rate("convnet-dataset-rate", "convnet", "that network, fed by tf.data", 0.97, from_dataset=True),
