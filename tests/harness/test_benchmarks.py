@@ -25,7 +25,7 @@ def test_a_bound_must_hold_in_every_run(seconds, errors, met):
     ("samples", "met"), [({"stock": [1.1]}, True), ({"stock": [1.0]}, False), ({}, None)]
 )
 def test_a_ratio_needs_both_sides(samples, met):
-    entry = report.entry_for(CASES["restore"], {"restore": {"ours": [2.1], **samples}}, [], "")
+    entry = report.entry_for(CASES["restore"], {"restore": {"ours": [2.6], **samples}}, [], "")
     assert entry["measures"][0]["met"] is met
 
 

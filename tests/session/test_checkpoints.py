@@ -33,7 +33,7 @@ def build(seed, partitions, resource):
         text = tf.get_variable("text", initializer=[b"a\0", str(seed).encode()], trainable=False)
     loss = tf.reduce_sum(tf.nn.embedding_lookup(table, [1, 59]) ** 2) + tf.reduce_sum(wide**2)
     optimizer = tf.train.AdagradOptimizer(0.1)
-    words = tf.lookup.experimental.DenseHashTable(tf.int64, tf.int64, -1, -2, -3, name="words")
+    words = tf.lookup.experimental.DenseHashTable(tf.int64, tf.int64, -1, -2, -3, 64, name="words")
     key = tf.constant([4], tf.int64)
     change = tf.group(optimizer.minimize(loss, step), words.insert(key, key + seed))
     slots = tf.concat([optimizer.get_slot(part, "accumulator") for part in table], 0)
