@@ -405,12 +405,10 @@ def is_handle(tensor: Any) -> bool:
     return bool(tensor.dtype == tf.resource or tensor.dtype._is_ref_dtype)
 
 
-def takes_as_handle(op: Any, handle: Any) -> bool:
-    """An op that is given a reference may only want its value."""
-    return any(
-        given is handle and (kind == tf.resource or kind._is_ref_dtype)
-        for given, kind in zip(op.inputs, op._input_types)
-    )
+def handles_taken_by(op: Any) -> set[str]:
+    """By name. An op that is given a reference may only want its value."""
+    given = zip(op.inputs, op._input_types)
+    return {tensor.name for tensor, kind in given if kind == tf.resource or kind._is_ref_dtype}
 
 
 def let_take_over_buffer(assignment: Any) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import re
 from typing import Any, Collection, Iterable
 
@@ -28,6 +29,8 @@ _REPEATABLE = re.compile(
 def find_writers(graph: Any, holders: Iterable[Any]) -> dict[Any, list[Any]]:
     """Maps each op that may write one of the holders, which are variable or table ops, to those."""
     writers, functions = collections.defaultdict(list), _Functions(graph)
+    # One save op takes every variable.
+    handles_of = functools.lru_cache(maxsize=None)(compat.handles_taken_by)
     for holder in holders:
         pending = [holder.outputs[0]]
         seen: set[Any] = set()
@@ -39,7 +42,7 @@ def find_writers(graph: Any, holders: Iterable[Any]) -> dict[Any, list[Any]]:
                     pending += [each for each in op.outputs if compat.is_handle(each)]
                 elif (
                     not _READS.match(op.type)
-                    and compat.takes_as_handle(op, handle)
+                    and handle.name in handles_of(op)
                     and functions.may_write(op)
                 ):
                     writers[op].append(holder)
