@@ -206,8 +206,9 @@ class Chief(Role):
         done = marker.warm_start_done
         if done is None:
             done = marker.load_continues or step is None or step != marker.loaded_step
+        state = READY if marker.state == FINISHED else marker.state
         self._state.update(load=Load("", marker.loaded_step, marker.load, done))
-        self._marker, self._holds_run = dataclasses.replace(marker, warm_start_done=done), True
+        self._marker, self._holds_run = dataclasses.replace(marker, state=state, warm_start_done=done), True
         self._unreported = Outcome("adopt", step, continues=done)
         self._rejoin(connection, view)
         return self._unreported

@@ -184,14 +184,9 @@ class Worker(Role):
         if slot.left or not slot.wants:
             self._markers.write_slots(connection, {self.profile.task: Slot(wants=1)})
         chief = self._peers.probe([marker.chief]).get(marker.chief) if marker else None
-        if marker is not None and chief and chief.incarnation in ("", marker.chief_incarnation):
+        is_same = marker is not None and chief and chief.incarnation in ("", marker.chief_incarnation)
+        if is_same and not self.profile.coupled:
             return True
-        if reminder.waited > FOLLOW_UP_SECS and marker is None:
-            logger.warning(
-                "No chief keeps this run, so %s is not protected against a lost parameter server. Start the "
-                "first worker under `resilient-tf run` too.",
-                self.profile.task,
-            )
         return reminder.waited > FOLLOW_UP_SECS
 
     def _chief_keeps_no_markers(self, connection: Connection) -> bool:

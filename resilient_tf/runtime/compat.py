@@ -133,7 +133,7 @@ class CachingSession(OwnSession):
     def __init__(self, target: str, graph: Any, config: Any, copy: Any = None) -> None:
         """With a `GraphCopy`, that is what runs, as far as it has caught up."""
         super().__init__(target, graph=copy.native if copy else graph, config=config)
-        self._graph = graph
+        self._graph, self.device_filters = graph, set(config.device_filters)
         self._known: dict[Any, Fetches] = {}
 
     def _run(self, handle: Any, fetches: Any, feed_dict: Any, *rest: Any) -> Any:

@@ -37,12 +37,12 @@ class Connection:
     def __init__(self, target: str, session: Any, side_config: Any, in_process: bool = False) -> None:
         self.session = session
         self.in_process = in_process
+        self.side_config = side_config
         self.fault: ConnectionLost | None = None
         """Why it was abandoned."""
         self.abandoned = threading.Event()
         self.closed = threading.Event()
         self._target = target
-        self._side_config = side_config
         self._suspicion: ConnectionLost | None = None
         self._side_sessions: dict[Any, Any] = {}
         self._calls: dict[Call, Owner] = {}
@@ -81,7 +81,7 @@ class Connection:
             if self.fault is not None:
                 raise self.fault
             if graph not in self._side_sessions:
-                self._side_sessions[graph] = compat.OwnSession(self._target, graph, self._side_config)
+                self._side_sessions[graph] = compat.OwnSession(self._target, graph, self.side_config)
             session = self._side_sessions[graph]
 
         def run() -> Any:

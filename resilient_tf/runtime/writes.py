@@ -40,11 +40,7 @@ def find_writers(graph: Any, holders: Iterable[Any]) -> dict[Any, list[Any]]:
                 seen.add(op)
                 if _FORWARDS.match(op.type):
                     pending += [each for each in op.outputs if compat.is_handle(each)]
-                elif (
-                    not _READS.match(op.type)
-                    and handle.name in handles_of(op)
-                    and functions.may_write(op)
-                ):
+                elif not _READS.match(op.type) and handle.name in handles_of(op) and functions.may_write(op):
                     writers[op].append(holder)
     return dict(writers)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import socket
-from typing import Any
+from typing import Any, Iterable
 
 from google.protobuf import message
 
@@ -63,15 +63,21 @@ class Job:
         config.device_filters[:] = self.placement.filters
         return config
 
-    def connect(self) -> Connection:
-        plan = self.plan
-        session = compat.CachingSession(plan.master, plan.graph, self.config, self.copy)
-        return Connection(
-            plan.master, session, side_config(list(self.placement.side_filters)), self.in_process
-        )
+    def connect(self, spare: Iterable[str] = ()) -> Connection:
+        """The session also sees the `spare` tasks, onto which the graph may grow."""
+        plan, config = self.plan, self.config
+        if config.device_filters and not self._own_config.device_filters:
+            config.device_filters.extend(spare)
+        session = compat.CachingSession(plan.master, plan.graph, config, self.copy)
+        return Connection(plan.master, session, self._side_config(), self.in_process)
 
-    def catch_up(self) -> bool:
-        """Takes in what the script has added to its graph. Returns whether that needs a new session."""
+    def extend(self, connection: Connection) -> bool:
+        """Returns whether the connection serves for the graph as it is now."""
+        connection.side_config, seen = self._side_config(), connection.session.device_filters
+        return not seen or bool(self.placement.filters and seen.issuperset(self.placement.filters))
+
+    def catch_up(self) -> None:
+        """Takes in what the script has added to its graph."""
         version, devices, old = self.plan.graph.version, self.model.devices, self.placement
         if self.copy is not None:
             self.copy.catch_up()
@@ -80,7 +86,6 @@ class Job:
             new = place(self.model, self.topology, self._own_config, self.plan.script_loads)
             self.placement = dataclasses.replace(new, hosts=old.hosts, stateful=old.stateful)
         self.graph_version = version
-        return self.placement.filters != old.filters
 
     def is_hosted(self, task: str) -> bool:
         """Whether what lives on `task` is shared state that outlives this process."""
@@ -93,6 +98,9 @@ class Job:
     def goes_back(self, holder: Any) -> bool:
         """Whether a rollback concerns this variable or table: all but a task's own local variables."""
         return holder not in self.model.locals or self.is_hosted(graphs.task_of(holder.device))
+
+    def _side_config(self) -> Any:
+        return side_config(list(self.placement.side_filters))
 
     def _profile(self, trains: bool, rolls_back: bool) -> Profile:
         plan, workers = self.plan, self.topology.workers

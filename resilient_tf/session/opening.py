@@ -10,9 +10,10 @@ import functools
 import os
 import threading
 import time
+from concurrent import futures
 from typing import Any, Callable, Iterator, TypeVar
 
-from ..calls import ConnectionLost
+from ..calls import Call, ConnectionLost
 from ..checkpoint.contents import Contents
 from ..checkpoint.directory import RunDirectory
 from ..checkpoint.lookup import local_prefix
@@ -20,7 +21,7 @@ from ..clock import Clock
 from ..cluster import terms
 from ..cluster.health import HealthCheck
 from ..cluster.marker_store import MarkerStore
-from ..cluster.markers import Marker
+from ..cluster.markers import Marker, members
 from ..cluster.peers import Peers
 from ..errors import CheckpointDirUnreachableError, InitTimeoutError, ResilientError
 from ..inputs.iterators import IteratorPipeline, new_seed
@@ -48,6 +49,7 @@ T = TypeVar("T")
 
 _BUSY_SECS = 0.5
 _QUIET_SECS = 1.0
+_LATE_TASK_SECS = 5.0
 
 
 class _Reading:
@@ -65,9 +67,8 @@ class Opening:
         self._log, self._facts, self._warnings = RedoLog(self.job.where, Clock()), Handover(), Warnings()
         self._markers = functools.lru_cache(maxsize=None)(MarkerStore)
         self._connection: Connection | None = None
-        self._filters: tuple[str, ...] = ()
         self._checks: dict[tuple[str, ...], HealthCheck] = {}
-        self._may_resume = self._has_tried_to_write = False
+        self._may_resume = self._has_tried_to_write = self._is_restart = self._has_restored = False
         self._writes_in_flight, self._changed_at = 0, time.monotonic()
         self._lock = threading.RLock()
 
@@ -144,6 +145,7 @@ class Opening:
             self._log.add(saver, self._redo(effects, go), 0, is_local=True)
         else:
             compat.stock_restore(saver, session, prefix or path)
+        self._has_restored |= read.job.model.weights <= effects.written
 
     def call(self, work: Callable[[Connection], T]) -> T:
         """After a fault it starts over on a new connection, unless the session only reads."""
@@ -188,13 +190,9 @@ class Opening:
 
     def hand_over(self) -> Handover:
         with self._lock:
+            facts, job = self._facts, self._reading().job
+            facts.job, facts.connection, facts.load = job, self.call(lambda each: each), self._load
             self.is_over.set()
-            job, connection = self._reading().job, self._connection
-            is_usable = connection and not connection.fault and self._filters == job.placement.filters
-            if connection is not None and not is_usable:
-                connection.abandon(ConnectionLost("The graph has grown"))
-            facts = self._facts
-            facts.job, facts.connection, facts.load = job, connection if is_usable else None, self._load
             return facts
 
     def is_initialised(self, variables: set[Any]) -> bool:
@@ -225,23 +223,50 @@ class Opening:
     def _connect(self) -> Connection:
         with self._lock:
             job, old = self.job, self._connection
-            if old is not None and not old.fault and self._filters == job.placement.filters:
+            if old is not None and not old.fault and job.extend(old):
                 return old
             if self.is_over.is_set():
                 raise ConnectionLost("The session has moved on")
-            if old is not None:
+            if old is not None and not old.fault:
+                logger.warning("The graph has grown onto a task that was away, so its set-up is repeated.")
                 old.abandon(ConnectionLost("The graph has grown"))
             if self._recovers:
-                self._check().wait_for_peers(
-                    job.options.retry.give_up_after_secs, InitTimeoutError, time.sleep
-                )
-            self._connection, self._filters = job.connect(), job.placement.filters
+                limit = job.options.retry.give_up_after_secs
+                self._check().wait_for_peers(limit, InitTimeoutError, time.sleep)
+            self._connection = connection = self._connect_to_those_present(_LATE_TASK_SECS * (old is None))
             try:
-                self._redo_all(self._connection, spares_training=True)
+                self._redo_all(connection, spares_training=True)
             except BaseException:
-                self._connection.abandon(ConnectionLost("The set-up was not repeated"))
+                connection.abandon(ConnectionLost("The set-up was not repeated"))
                 raise
-            return self._connection
+            return connection
+
+    def _connect_to_those_present(self, patience_secs: float) -> Connection:
+        """Stock waits for every task, for ever. The graph may yet use any, but one may have finished."""
+        job, deadline = self.job, time.monotonic() + patience_secs
+        has_own_filters = job.placement.filters and not (
+            self._plan.config and self._plan.config.device_filters
+        )
+        others = [task for task in job.topology.workers if task not in job.placement.used and has_own_filters]
+        peers = Peers(job.topology, others, self._plan.master)
+
+        def present() -> set[str]:
+            return {task for task, each in peers.probe(others).items() if each.present}
+
+        while True:
+            spare = present()
+            if len(spare) < len(others) and time.monotonic() < deadline:
+                time.sleep(0.05)
+                continue
+            connection = job.connect(spare)
+            opening = Call(connection.register_graph).start()
+            while not futures.wait([opening], 1.0).done and spare <= present():
+                pass
+            if opening.done() and opening.exception() is None:
+                return connection
+            connection.abandon(ConnectionLost("A task went away while the session opened"))
+            if opening.done() and not isinstance(opening.exception(), ConnectionLost):
+                opening.result()
 
     def _load(self, connection: Connection) -> None:
         if connection is self._facts.connection and not self._facts.has_skipped:
@@ -303,15 +328,17 @@ class Opening:
         def keeps(writer: Any, holder: Any) -> bool:
             is_start = writer in model.initialisers or writes.is_restore(writer)
             is_shared = job.is_hosted(graphs.task_of(holder.device)) and holder not in lost
-            return is_shared and (is_start or holder in model.trained)
+            # Until it has restored, a restarted script takes the run for a new one, and sets all for that.
+            is_stale = self._is_restart and (holder in model.trained or not self._has_restored)
+            return is_shared and (is_start or (is_stale and holder not in model.locals))
 
         return Guard(model, self._read.inspector, keeps, self._warnings)
 
     def _live_run(self, connection: Connection) -> Marker | None:
         job, is_chief = self.job, self._plan.is_chief
         store = self._markers(job.placement.hosts)
-        markers = store.look(connection, slots=False).markers
-        last = protocol.newest(markers.values())
+        view = store.look(connection)
+        markers, last = view.markers, protocol.newest(view.markers.values())
         if last is None or last.term in terms.own | terms.joined:
             return None
         is_alike = contract.is_same_model(job.profile.contract, store.read_contract(connection))
@@ -319,6 +346,7 @@ class Opening:
         signature = ("" if is_chief else last.signature) if is_alike else contract.ANOTHER_MODEL
         intent = protocol.Intent("" if is_chief else last.directory, signature, job.options.run)
         start = protocol.chief_at_start(markers, job.placement.stateful, intent)
+        self._is_restart = is_chief or last.load_continues or job.task in members(view.slots, last)
         self._may_resume = is_chief and start is Start.RESUME
         is_live = (
             start is Start.ADOPT and last.warm_start_done

@@ -43,6 +43,9 @@ class PeerWaits:
         left = [task for task, slot in slots.items() if slot.left]
         if marker.state == FINISHED:
             left.append(marker.chief)
+        if left and job.plan.script_loads:
+            # Such a script may be between two sessions.
+            left = [task for task, each in self._peers.probe(left).items() if not each.present]
         workers = {*job.topology.workers, *slots, marker.chief}
 
         def hopeless(queues: list[SharedQueue]) -> bool:

@@ -13,8 +13,10 @@ def describe(job: Job, has_snapshots: bool) -> str:
         gaps.append("It runs in one process, so a crash costs the work since the last checkpoint.")
     else:
         faults += ["resets", "a restart of any worker"]
-        if has_snapshots or not job.owns_run:
+        if has_snapshots:
             faults.append("a lost parameter server")
+        elif not job.owns_run:
+            gaps.append("No chief keeps the run yet, so a lost parameter server is not covered.")
         else:
             gaps.append(
                 "There are no snapshots, so a lost parameter server costs the work since the last checkpoint."

@@ -23,6 +23,7 @@ from .caller import BACKGROUND, Caller, HooksMissedRecovery, Kind
 from .departure import Departure
 from .dispatcher import Dispatcher
 from .effects import Analyser, Effects, is_iterator_handle
+from .guard import Guard
 from .handover import Handover
 from .input_tracker import InputTracker, Taking
 from .job import Job
@@ -72,6 +73,8 @@ class Runner:
         self._tracker, self._departure = tracker, departure
         analyser = Analyser(job)
         self._parse, self.catch_up = analyser.parse, analyser.catch_up
+        self._late_guard: Guard | None = None
+        self._begun: set[Any] = set()
         self.local_initialisers: dict[Any, None] = {}
         """Those that the script has run by itself."""
         self._set_up: dict[Any, tuple[Any, Any, Connection | None]] = {}
@@ -93,15 +96,19 @@ class Runner:
         is_step = effects.steps or (effects.only_overwrites and self._is_training_loop(effects))
         is_set_up = caller.kind is not Kind.SCRIPT or self._is_warm_start(effects, is_step)
         guard = caller.guard if is_set_up and effects.writers else None
+        guard = guard or (self._late_guard if effects.initialises and caller.kind is Kind.SCRIPT else None)
 
         seed = new_seed() if effects.starts and self._tracker else 0
         seeds = self._tracker.seed_feeds(effects.starts, seed) if seed and self._tracker else None
+
+        skipped: set[Any] = set()
 
         def go(connection: Connection, riders: list[Any]) -> _Result:
             feeds = self._renew(feed_dict) if self._renewed and feed_dict else feed_dict
             feeds = {**seeds, **(feeds or {})} if seeds else feeds
             forbidden = guard and guard.forbidden(connection, effects.writers)
             if guard and forbidden:
+                skipped.update(forbidden)
                 return guard.run(connection, fetches, forbidden, feeds, options, metadata), None, []
             if not effects.watched:
                 return (*connection.run_with(riders, nest, feeds, options, metadata), [])
@@ -111,8 +118,13 @@ class Runner:
             return values, ridden, watched
 
         values = self._track(caller, effects, is_step, feed_dict, go, seed)
+        if effects.initialises:
+            self._begun |= effects.written
         if (
-            (is_set_up or (effects.initialises and not effects.written <= self._job.model.locals))
+            (
+                is_set_up
+                or (effects.initialises and not effects.written <= self._job.model.locals and not skipped)
+            )
             and effects.written
             and caller.connection is None
             and caller.kind is not Kind.LOAD
@@ -120,6 +132,11 @@ class Runner:
         ):
             self._log_for_redo(caller, effects, feed_dict)
         return values
+
+    def spare_late_variables(self, guard: Guard) -> None:
+        """For a restarted script. Its first initialiser of a variable that it adds later is set-up too."""
+        self._begun = set(self._job.model.variables)
+        self._late_guard = guard.narrowed(lambda holder: holder not in self._begun)
 
     def take_over(self, handover: Handover) -> None:
         """Takes note of the set-up that the script has done before this session began."""

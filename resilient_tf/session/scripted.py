@@ -24,6 +24,7 @@ from .session import ResilientSession
 T = TypeVar("T")
 
 _WATCH_SECS = 0.25
+_taking_turns = threading.RLock()
 _cores: dict[str, tuple[weakref.ref[ScriptedSession], ResilientSession]] = {}
 """For each master, the last session that has trained. It outlives a script that drops it."""
 
@@ -126,7 +127,8 @@ class ScriptedSession(ProtectedSession):
                 opening = self._opening
                 spawn("opening", lambda: _watch(ours, opening))
             if not self._opening.is_over.is_set() and needs_core(self._opening):
-                self._open_core(self._opening)
+                with _taking_turns:
+                    self._open_core(self._opening)
             return None if self._opening.is_over.is_set() else self._opening
 
     def _open_core(self, opening: Opening) -> None:

@@ -110,7 +110,9 @@ class ResilientSession(ProtectedSession):
             raise
         cost = self._tracker.cost(is_new_session=True, repeats_step=False) if self._tracker else None
         self._reporter.started(outcome, time.monotonic() - began, cost, is_own)
-        if process.is_under_run:
+        if not plan.is_chief:
+            self._protection = protection.describe(job, has_snapshots=self._state.now.marker is not None)
+        if process.is_under_run or (plan.script_loads and self._state.now.marker is None):
             process.say(self._protection)
         if job.owns_run:
             parts = self._state, self._events, self._snapshotter, self._reporter, self._shutdown.begun
@@ -233,12 +235,13 @@ class ResilientSession(ProtectedSession):
         if self.graph.version == self._job.graph_version:
             return
         with self._growing:
-            needs_new_session = self._job.catch_up()
+            self._job.catch_up()
             self._runner.catch_up()
-        if needs_new_session and self._state.now.connection is not None:
+        seen = self._state.now
+        if seen.connection is not None and not self._job.extend(seen.connection):
             fault = ConnectionLost("The graph has grown onto another task", needs_new_session=True)
-            self._state.now.connection.abandon(fault)
-            self._events.post_fault(self._state.now, fault)
+            seen.connection.abandon(fault)
+            self._events.post_fault(seen, fault)
 
     def _caller(self) -> Caller:
         self._follow_graph()
@@ -424,6 +427,7 @@ class ResilientSession(ProtectedSession):
             self._dispatcher.call(self._loader.secure)
         guard = self._local_set_up.start_guard
         if guard is not None and not is_own:
+            self._runner.spare_late_variables(guard.narrowed(lambda holder: holder not in job.model.locals))
             self._starting = Caller(
                 Kind.SCRIPT, guard=guard.narrowed(lambda holder: holder not in job.model.locals)
             )

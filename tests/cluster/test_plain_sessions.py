@@ -315,3 +315,102 @@ def test_graph_mode_keras_outlives_its_chief_and_a_server(make_cluster):
     lose(cluster, "ps:1")
     reported(1)
     finish(cluster)
+
+
+def _grows_onto_another_worker(task):
+    (step, advance), numbers = _step(), []
+    if not task.is_chief:
+        while _goes_on():
+            pass
+        return None
+    with tf.device("/job:worker/task:0"):
+        number = tf.data.make_one_shot_iterator(tf.data.Dataset.range(9)).get_next()
+    with rtf.Session(task.master) as sess:
+        numbers.append(sess.run([number, step.initializer])[0])
+        with tf.device("/job:worker/task:1"):
+            numbers.append(sess.run(number + 0))
+        sess.run(advance)
+        numbers.append(sess.run(number))
+    open(os.environ["STOP_FILE"], "w").close()
+    return numbers
+
+
+@slow
+def test_a_graph_that_grows_onto_another_worker_keeps_its_session(cluster):
+    assert cluster.run(_grows_onto_another_worker)["worker:0"].value == [0, 1, 2]
+
+
+def _in_two_stages(task):
+    """A restarted script makes one step of the first before it finds that over."""
+    step, advance = _step()
+    with tf.device("/job:ps/task:1"):
+        rate = tf.get_variable("rate", initializer=0.0, trainable=False)
+    with rtf.Session(task.master) as sess:
+        sess.run(tf.global_variables_initializer())
+        sess.run(rate.assign(1.0))
+        sess.run(advance)
+        if sess.run(step) == 1:
+            sess.run(rate.assign(0.5))
+        head, raise_head = _counter("head")
+        sess.run(head.initializer)
+        sess.run([raise_head, advance])
+        task.report(sess.run([rate, head]))
+        while not task.attempt and _goes_on():
+            pass
+
+
+@slow
+def test_a_restarted_chief_keeps_a_rate_that_it_has_decayed_and_a_head_that_it_adds_late(make_cluster):
+    cluster = make_cluster(workers=1)
+    cluster.start(_in_two_stages)
+    cluster.wait_until(lambda: cluster.result()["worker:0"].reports)
+    cluster.restart("worker:0")
+    assert cluster.wait()["worker:0"].reports == [[0.5, 1], [0.5, 2]]
+
+
+def _takes_turns(task):
+    """As in federated averaging, each update is an assignment."""
+    with tf.device("/job:ps/task:0"):
+        total, given = tf.get_variable("total", initializer=0.0), tf.placeholder(tf.float32, [])
+    assign, missing = total.assign(given), tf.report_uninitialized_variables()
+    with rtf.Session(task.master) as sess:
+        if task.is_chief:
+            sess.run(total.initializer)
+        while sess.run(missing).size:
+            time.sleep(0.01)
+        for turn in range(task.index, 8, 2):
+            while sess.run(total) < turn:
+                time.sleep(0.01)
+            sess.run(assign, {given: turn + 1})
+        return sess.run(total)
+
+
+@slow
+def test_no_assignment_of_a_worker_that_is_new_to_the_run_is_skipped(cluster):
+    assert cluster.run(_takes_turns)["worker:1"].value == 8
+
+
+def _warms_up_and_synchronises(task):
+    model = build(task, coupling="sync")
+    optimizer, missing = model["optimizer"], tf.report_uninitialized_variables(tf.global_variables())
+    weight, raise_it = _counter("warm")
+    init_tokens = optimizer.get_init_tokens_op()
+    with rtf.Session(task.master) as sess:
+        if task.is_chief:
+            sess.run(tf.global_variables_initializer())
+        while sess.run(missing).size or not sess.run(tf.is_variable_initialized(weight)):
+            time.sleep(0.01)
+        sess.run(raise_it)
+    with rtf.Session(task.master) as sess:
+        sess.run(optimizer.local_step_init_op)
+        if task.is_chief:
+            optimizer.get_chief_queue_runner().create_threads(sess, tf.train.Coordinator(), True, True)
+            sess.run(init_tokens)
+        while sess.run(model["step"]) < 10:
+            sess.run(model["train_op"])
+        return int(sess.run(model["step"]))
+
+
+@slow
+def test_a_worker_between_two_sessions_has_not_finished(cluster):
+    assert cluster.run(_warms_up_and_synchronises)["worker:0"].value >= 10
