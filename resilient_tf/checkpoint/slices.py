@@ -83,6 +83,8 @@ class Buffer:
 
     def __init__(self, name: str, dtype: Any) -> None:
         raw, self._graph, self._dtype = tf.raw_ops, tf.get_default_graph(), dtype
+        # It outlives the session, and the next model on this server may use the name for another type.
+        name = f"{name}/{dtype.name}"
         self.ref = raw.VariableV2(shape=None, dtype=dtype, container=aliases.CONTAINER, shared_name=name)
         self._source = _Source(self.ref)
         self._release = raw.Assign(ref=self.ref, value=tf.zeros([0], dtype), validate_shape=False).op

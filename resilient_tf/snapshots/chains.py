@@ -18,7 +18,7 @@ from ..runtime.connection import Connection
 from . import row_ops
 from .layers import DamagedLayersError, Layers, Write, Written
 from .manifest import Chain, Layer, names_in, serial_of
-from .row_ops import ReshapedError, RowOps, Scan, Span, wrapped
+from .row_ops import RowOps, Scan, Span, UnfitError, wrapped
 from .tracked import Tracked
 
 MOST_INCREMENTS = 32
@@ -63,7 +63,7 @@ class Chains:
             wanted = {each: chains[each.name] for each in ops.members if each.name in chains}
             scans: dict[Tracked, Scan] = {}
             if ops.is_live(connection):
-                with contextlib.suppress(ReshapedError):
+                with contextlib.suppress(UnfitError):
                     scans = ops.scan(connection, {each: chain.checksum for each, chain in wanted.items()})
             differing = {
                 each: chain for each, chain in wanted.items() if each not in scans or scans[each].changed

@@ -37,7 +37,7 @@ class LargeVariables:
         self._made: dict[tuple[str, frozenset[str]], Chains] = {}
         self._chosen: Chains | None = None
         self._choose_at = 0.0
-        self._reshaped: set[str] = set()
+        self._left_out: set[str] = set()
         self._lock, self._warnings = threading.RLock(), Warnings()
 
     @property
@@ -59,9 +59,9 @@ class LargeVariables:
             return self._chains(snapshot.route, variables) if is_known else None
 
     def leave_out(self, name: str) -> None:
-        """For a variable that does not keep its shape."""
+        """That variable goes whole from now on."""
         with self._lock:
-            self._reshaped.add(name)
+            self._left_out.add(name)
             self._choose_at = 0.0
 
     def give_up_on_servers(self, reason: str) -> None:
@@ -74,7 +74,7 @@ class LargeVariables:
         )
 
     def _large(self) -> list[Tracked]:
-        return [each for each in self._find() if each.name not in self._reshaped]
+        return [each for each in self._find() if each.name not in self._left_out]
 
     def _choose(self) -> Chains | None:
         large, nbytes, capacity = self._large(), self._contents.nbytes, self._capacity()

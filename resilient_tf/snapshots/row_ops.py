@@ -23,8 +23,8 @@ SCAN_BYTES = 8 << 20
 _GROUP_SIZE = 32
 
 
-class ReshapedError(Exception):
-    """The script has given a variable another shape than its graph says."""
+class UnfitError(Exception):
+    """The script has given a variable another shape than its graph says, or no value so far."""
 
 
 class Scan(NamedTuple):
@@ -96,9 +96,11 @@ class _VariableOps:
     def __init__(self, tracked: Tracked) -> None:
         self._tracked, self._variable = tracked, tracked.variable
         self.handle = aliases.alias(tracked.variable)
-        self.fingerprints = _ours(f"fingerprints/{tracked.name}", tf.int64)
-        self._changed = _ours(f"changed/{tracked.name}", tf.int32)
-        self._replaced = _ours(f"replaced/{tracked.name}", tf.int64)
+        # They outlive the session, and the next model on this server may use the name for another size.
+        name = f"{tracked.name}/{tracked.blocks}"
+        self.fingerprints = _ours(f"fingerprints/{name}", tf.int64)
+        self._changed = _ours(f"changed/{name}", tf.int32)
+        self._replaced = _ours(f"replaced/{name}", tf.int64)
 
     def begin(self, fingerprints: Any) -> list[Any]:
         lists = [_set(ref, tf.zeros([0], ref.dtype.base_dtype)) for ref in (self._changed, self._replaced)]
@@ -223,6 +225,9 @@ class RowOps:
         return bool(connection.run_side(self.graph, self._is_live))
 
     def reset(self, connection: Connection) -> None:
+        for each, has_value in zip(self.members, connection.run_side(self.graph, self._have_values)):
+            if not has_value and not each.is_saved:
+                raise UnfitError(each.name)
         connection.run_side(self.graph, self._reset)
 
     def scan(self, connection: Connection, checksums: Mapping[Tracked, int]) -> dict[Tracked, Scan]:
@@ -231,7 +236,7 @@ class RowOps:
         found = connection.run_side(self.graph, self._scan, {self._asked: asked}).tolist()
         for each, (fits, _, _) in zip(self.members, found):
             if not fits:
-                raise ReshapedError(each.name)
+                raise UnfitError(each.name)
         return {
             each: Scan(changed, wrapped(checksums[each] - replaced))
             for each, (_, changed, replaced) in zip(self.members, found)
@@ -279,6 +284,7 @@ class RowOps:
         live = [
             aliases.is_initialised(each.variable, ops.handle) for each, ops in zip(self.members, self._ops)
         ]
+        self._have_values = tf.stack(live)
         live += [tf.raw_ops.IsVariableInitialized(ref=ops.fingerprints) for ops in self._ops]
         self._is_live = tf.reduce_all(live)
         self._reset = tf.group(

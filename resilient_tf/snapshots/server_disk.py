@@ -69,7 +69,7 @@ class Window:
     def __init__(self, disk: ServerDisk, owner: str, dtype: Any) -> None:
         self._disk, self._graph = disk, tf.Graph()
         with self._graph.as_default(), tf.device(disk.device):
-            self.buffer = slices.Buffer(f"fold/{owner}/{dtype.name}", dtype)
+            self.buffer = slices.Buffer(f"fold/{owner}", dtype)
             self._prefix, self._keys = tf.placeholder(tf.string, []), tf.placeholder(tf.string, [2])
             self._bounds = tf.placeholder(tf.int32, [3])
             origin, first, end = tf.unstack(self._bounds)

@@ -26,7 +26,7 @@ from .chains import Chains
 from .large_variables import LargeVariables, bytes_of
 from .layers import DamagedLayersError
 from .manifest import SPOOL, Chain, Snapshot, serial_of
-from .row_ops import ReshapedError
+from .row_ops import UnfitError
 from .server_disk import ServerDiskError
 from .spool import Spool
 from .spool_layers import SpoolLayers
@@ -93,7 +93,7 @@ class SpoolStore(SnapshotStore):
                     "deleted", f"The snapshots in {self.location} were deleted. Taking new ones."
                 )
             return capture_in(self._spool.new_folder(), chains)
-        except ReshapedError as error:
+        except UnfitError as error:
             self._large.leave_out(str(error))
             return self.capture(connection, saver, hold, meter, keep, fallback)
         except ServerDiskError as error:

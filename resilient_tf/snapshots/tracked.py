@@ -33,6 +33,7 @@ class Tracked:
     is_dense: bool
     """Whether steps write all of it, so that a scan would be wasted."""
     is_copied_on_read: bool
+    is_saved: bool
 
     @property
     def name(self) -> str:
@@ -83,6 +84,6 @@ def find_large(model: Model, contents: Contents, host_of: Callable[[str], str | 
             and host is not None
             and tf.DeviceSpec.from_string(device).device_type in (None, "CPU")
         ):
-            facts = each.op in dense, each.op in model.copied_on_read
+            facts = each.op in dense, each.op in model.copied_on_read, each in plain
             found.append(Tracked(number, each, each.shape, host, device, *facts))
     return found

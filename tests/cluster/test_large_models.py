@@ -294,6 +294,46 @@ def test_a_variable_that_changes_its_shape_is_saved_as_it_is(make_cluster):
     np.testing.assert_array_equal(saved, np.full([1200, 64], 2))
 
 
+def _train_models_in_turn(task):
+    """As a search over sizes does, with the same names and a container for each model."""
+    _scale_down()
+    for trial, (rows, dtype) in enumerate([(10_000, tf.float32), (30_000, tf.float32), (9000, tf.float64)]):
+        with tf.Graph().as_default(), tf.container(f"trial{trial}"), tf.device(task.device_setter):
+            step = tf.train.get_or_create_global_step()
+            table = tf.get_variable("table", initializer=tf.ones([rows, 32], dtype), use_resource=False)
+            with tf.control_dependencies([tf.scatter_add(table, [rows - 1], tf.ones([1, 32], dtype))]):
+                advance = step.assign_add(1)
+            with rtf.ResilientMonitoredSession(task.master, checkpoint_dir=f"run{trial}") as sess:
+                sess.run(advance)
+                saver = tf.get_collection(tf.GraphKeys.SAVERS)[0]
+                saver.restore(sess, saver.save(sess, f"saved{trial}/model"))
+                sess.run(advance)
+    return [tf.train.load_variable(f"run{trial}", "table")[-2:, 0] for trial in range(3)]
+
+
+@slow
+def test_models_of_other_sizes_and_types_can_follow_on_the_same_servers(make_cluster):
+    assert make_cluster(workers=1).run(_train_models_in_turn)["worker:0"].value == [[1, 3]] * 3
+
+
+def _leave_a_table_unset(task):
+    _scale_down()
+    with tf.device(task.device_setter):
+        step = tf.train.get_or_create_global_step()
+        table = tf.get_variable("table", initializer=tf.ones([10_000, 32]), use_resource=False)
+        tf.Variable(tf.ones([10_000, 32]), name="spare", collections=["later"], use_resource=False)
+        with tf.control_dependencies([tf.scatter_add(table, [0], tf.ones([1, 32]))]):
+            advance = step.assign_add(1)
+    with rtf.ResilientMonitoredSession(task.master, checkpoint_dir="run") as sess:
+        sess.run(advance)
+    return float(tf.train.load_variable("run", "table")[0, 0])
+
+
+@slow
+def test_a_large_variable_outside_the_saver_needs_no_value(make_cluster):
+    assert make_cluster(workers=1).run(_leave_a_table_unset)["worker:0"].value == 2
+
+
 def _fill_tables(task):
     """Every table is many slices long."""
     from tensorflow.python.ops.lookup_ops import MutableHashTable
