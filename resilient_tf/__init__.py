@@ -9,7 +9,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from . import debug, errors, hooks, slim, testing
+    from . import data, debug, errors, hooks, slim, testing
     from .checkpoint.lookup import checkpoints_iterator, latest_checkpoint
     from .cluster.ps_exit import join_until_finished
     from .frontends.install import install
@@ -30,6 +30,7 @@ __all__ = [
     "Session",
     "Supervisor",
     "checkpoints_iterator",
+    "data",
     "debug",
     "errors",
     "hooks",

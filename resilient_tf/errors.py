@@ -5,6 +5,7 @@ __all__ = [
     "CheckpointDirUnreachableError",
     "DebugDumpError",
     "InitTimeoutError",
+    "InputError",
     "RecoveryFailedError",
     "ResilientError",
 ]
@@ -24,6 +25,10 @@ class CheckpointCorruptError(ResilientError):
 
 class InitTimeoutError(ResilientError):
     """A session could not start, because a task or a variable that it needs never came."""
+
+
+class InputError(ResilientError):
+    """An elastic dataset cannot be shared as it is: the workers disagree, or a stage would drop records."""
 
 
 class RecoveryFailedError(ResilientError):

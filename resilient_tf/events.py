@@ -6,7 +6,7 @@ import collections
 import dataclasses
 import threading
 import time
-from typing import Callable, Iterable
+from typing import Callable, Iterable, Mapping
 
 from .calls import spawn
 from .log import logger, one_line
@@ -15,6 +15,7 @@ START = "start"
 RECOVERY = "recovery"
 PROGRESS = "progress"
 INPUT = "input"
+QUEUE = "queue"
 CHECKPOINT = "checkpoint"
 SAVE_FAILED = "save_failed"
 END = "end"
@@ -28,7 +29,7 @@ class Event:
     """One thing that happened. A field that does not apply to the kind keeps its default."""
 
     kind: str
-    """`start`, `recovery`, `input`, `progress`, `checkpoint`, `save_failed` or `end`."""
+    """`start`, `recovery`, `input`, `progress`, `queue`, `checkpoint`, `save_failed` or `end`."""
     task: str = ""
     """The task that reports it, such as `/job:worker/task:0`."""
     time: float = dataclasses.field(default_factory=time.time)
@@ -52,6 +53,11 @@ class Event:
     """At most how many of this task's, for `start`, `recovery` and `input`. `None` is an unknown number.
     An `input` event tells that a position could not be reached after all."""
     batches_skipped: int | None = None
+    items_done: Mapping[str, int] | None = dataclasses.field(default=None, hash=False)
+    """For `queue`: those of an elastic dataset, by the worker that finished them."""
+    items_leased: Mapping[str, int] | None = dataclasses.field(default=None, hash=False)
+    items_left: int | None = None
+    """Those that wait for a worker. `None` if they have no end."""
 
 
 Sink = Callable[[Event], None]

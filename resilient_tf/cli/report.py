@@ -96,4 +96,5 @@ def _print_rows(console: Console, rows: list[dict[str, str]]) -> None:
     console.print(Text(line({name: name for name in widths}), style="underline"))
     for row in rows:
         console.print(Text(line(row)))
-        console.print(Padding(Text(row["Cause"], style="dim"), (0, 0, 0, 3), expand=False))
+        if "Cause" in row:
+            console.print(Padding(Text(row["Cause"], style="dim"), (0, 0, 0, 3), expand=False))

@@ -12,7 +12,7 @@ from .wording import duration, moment, printable
 Report = Dict[str, Any]
 
 VERSION = 1
-NUMBERS = ("#", "Step", "Steps lost", "Time lost")
+NUMBERS = ("#", "Step", "Steps lost", "Time lost", "Items done", "Items leased")
 _STATES = {
     "running": "Still running, or stopped without a word",
     "finished": "Finished",
@@ -41,6 +41,7 @@ def describe(url: str, story: Story, log: LogReader) -> Report:
         "fault_count": totals.faults,
         "checkpoint_count": story.saves.count,
         "failed_save_count": story.failed_save_count,
+        "items": story.items and story.items._asdict(),
         "garbled_lines": log.garbled_lines,
         "notes": log_notes(log),
         "faults": [_fault(fault) for fault in story.faults()],
@@ -77,7 +78,13 @@ def figures(report: Report) -> dict[str, str]:
         "Steps lost": f"{report['steps_lost']:,}",
         "Batches repeated, skipped": _batches(report),
         "Checkpoints": f"{report['checkpoint_count']:,}",
+        **({"Items done, leased, left": _items(report["items"])} if report["items"] else {}),
     }
+
+
+def _items(items: Report) -> str:
+    left = "no end" if items["left"] is None else f"{items['left']:,}"
+    return f"{sum(items['done'].values()):,}, {sum(items['leased'].values()):,}, {left}"
 
 
 def _batches(figures: Report) -> str:
@@ -123,6 +130,16 @@ def tables(report: Report, most: int | None = None) -> dict[str, list[dict[str, 
         shown = rows[-most:] if most else rows
         if shown:
             found[title if len(shown) == count else f"{title} (the last {len(shown):,} of {count:,})"] = shown
+    items = report["items"]
+    if items and items["done"]:
+        found["Items by worker"] = [
+            {
+                "Worker": _task(task) or "this process",
+                "Items done": f"{done:,}",
+                "Items leased": f"{items['leased'].get(task, 0):,}",
+            }
+            for task, done in sorted(items["done"].items(), key=lambda each: (len(each[0]), each[0]))
+        ]
     return found
 
 

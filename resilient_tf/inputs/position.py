@@ -9,11 +9,12 @@ import io
 import json
 import zipfile
 import zlib
-from typing import Mapping, NamedTuple
+from typing import Mapping, NamedTuple, TypeVar
 
 FORMAT_VERSION = 1
 _INDEX = "positions.json"
 _KINDS = 16
+_T = TypeVar("_T")
 
 
 class Count(enum.IntEnum):
@@ -40,6 +41,10 @@ class Count(enum.IntEnum):
     """Of the run: the last load came with no positions."""
     PASSES = 10
     """Of a task: how many it has begun, or not many fewer."""
+    QUEUE = 11
+    """Among the records: those of work queues."""
+    LOAD = 12
+    """Among the records: a token that each load renews, which ends all leases from before."""
 
     def key(self, task: str = "", name: str = "") -> int:
         digest = hashlib.sha256(f"{task}\n{name}".encode()).digest()
@@ -49,7 +54,7 @@ class Count(enum.IntEnum):
         """The key of this count for the input or task that `key` belongs to."""
         return key - key % _KINDS + self
 
-    def among(self, counts: Mapping[int, int]) -> dict[int, int]:
+    def among(self, counts: Mapping[int, _T]) -> dict[int, _T]:
         return {key: value for key, value in counts.items() if key % _KINDS == self}
 
 
@@ -100,7 +105,7 @@ class Positions(NamedTuple):
 
     counts: Mapping[int, int]
     records: Mapping[int, bytes]
-    """Each an encoded `Position`, under the key of its `TAKEN`."""
+    """Each an encoded `Position`, under the key of its `TAKEN`, or a record of a work queue."""
 
     def encode(self) -> bytes:
         stream = io.BytesIO()

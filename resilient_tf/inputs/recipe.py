@@ -16,7 +16,7 @@ _SEEDS = {r"Shuffle\w*Dataset": 2, r"(Experimental)?RandomDataset": 0, r"Samplin
 _PYTHON = re.compile(r"PyFunc|EagerPyFunc")
 _MAPS = re.compile(r"(Parallel|Experimental)?Map")
 _FILES = re.compile(r"TFRecord|TextLine|FixedLength|CSV|ReaderRead|ReadFile|MatchingFiles")
-_BATCHES = re.compile(r"(Padded|Parallel|MapAnd|ExperimentalMapAnd)?BatchDataset")
+BATCHES = re.compile(r"(Padded|Parallel|MapAnd|ExperimentalMapAnd)?BatchDataset")
 # Serialising these writes files, or takes all the data along.
 _NOT_TO_SERIALISE = re.compile(r"Cache|Snapshot|DataService")
 # They differ between two builds of the same pipeline.
@@ -27,6 +27,7 @@ class Recipe:
     def __init__(self, nodes: Sequence[Any], end: str, functions: Mapping[str, Any]) -> None:
         """`end` names the node that gives the batches, and `functions` has all that the nodes call."""
         self._nodes = {node.name: node for node in nodes}
+        self.end = self._nodes[end]
         called = list(_bodies(nodes, functions, set()))
         self.types = {node.op for each in (nodes, *called) for node in each}
         self.digest = _digest(node for each in (nodes, *called) for node in each)
@@ -36,7 +37,7 @@ class Recipe:
         choosing = _bodies([node for node in nodes if not _MAPS.match(node.op)], functions, set())
         self.is_exact = not (
             any(map(_unseeded, called))
-            or any(map(_is_sloppy, nodes))
+            or any(map(compat.is_sloppy, nodes))
             or "RandomShuffle" in self.types
             or any(node.op.startswith(("Random", "Multinomial")) for body in choosing for node in body)
         )
@@ -50,8 +51,16 @@ class Recipe:
         )
         """Whether only trying tells if it gives the same again."""
         self.may_serialise = not any(map(_NOT_TO_SERIALISE.search, self.types))
-        self.is_endless = self._is_endless(self._nodes[end])
-        self.is_one_epoch = not self.may_be_stream and all(self._epochs(node) in (1, None) for node in nodes)
+        self.is_endless = self.is_endless_at(self.end)
+        self.is_one_epoch = not self.may_be_stream and all(self.epochs(node) in (1, None) for node in nodes)
+
+    @property
+    def has_sloppy_options(self) -> bool:
+        return any(map(compat.turns_order_off, self._nodes.values()))
+
+    def constant(self, node: Any, index: int) -> int | None:
+        """The value of one of the node's inputs, unless it is fed or computed."""
+        return _constant(self._nodes, node, index)
 
     def strings(self) -> list[np.ndarray]:
         """Its constant texts, among which are the names of its files."""
@@ -66,28 +75,28 @@ class Recipe:
             for node in shuffles
         )
 
-    def _datasets_into(self, node: Any) -> list[Any]:
+    def datasets_into(self, node: Any) -> list[Any]:
         sources = (self._nodes.get(_node_name(each)) for each in node.input if not each.startswith("^"))
         return [
             each for each in sources if each is not None and ("Dataset" in each.op or each.op == "Identity")
         ]
 
     def _is_batched(self, node: Any) -> bool:
-        return bool(_BATCHES.match(node.op)) or any(map(self._is_batched, self._datasets_into(node)))
+        return bool(BATCHES.match(node.op)) or any(map(self._is_batched, self.datasets_into(node)))
 
-    def _epochs(self, node: Any) -> int | None:
+    def epochs(self, node: Any) -> int | None:
         """For a repeat. A count that is fed may be any."""
         index = {"RepeatDataset": 1, "ShuffleAndRepeatDataset": 4, "ShuffleAndRepeatDatasetV2": 4}.get(
             node.op
         )
         return None if index is None else _constant(self._nodes, node, index) or 0
 
-    def _is_endless(self, node: Any) -> bool:
-        if (self._epochs(node) or 0) < 0:
+    def is_endless_at(self, node: Any) -> bool:
+        if (self.epochs(node) or 0) < 0:
             return True
         if node.op == "TakeDataset" and (_constant(self._nodes, node, 1) or 0) >= 0:
             return False
-        return (all if node.op == "ZipDataset" else any)(map(self._is_endless, self._datasets_into(node)))
+        return (all if node.op == "ZipDataset" else any)(map(self.is_endless_at, self.datasets_into(node)))
 
 
 def _node_name(node_input: str) -> str:
@@ -117,12 +126,6 @@ def _unseeded(nodes: Sequence[Any]) -> list[Any]:
         if re.match(pattern, node.op)
         and _constant(by_name, node, index) == _constant(by_name, node, index + 1) == 0
     ]
-
-
-def _is_sloppy(node: Any) -> bool:
-    attributes = dict(node.attr)
-    is_sloppy = "sloppy" in attributes and attributes["sloppy"].b
-    return is_sloppy or ("deterministic" in attributes and attributes["deterministic"].s == b"false")
 
 
 def _digest(nodes: Iterator[Any]) -> str:

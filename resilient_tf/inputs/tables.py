@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from typing import Any, Iterable, Mapping, Sequence
+from typing import Any, Callable, Iterable, Mapping, Sequence
 
 from ..runtime import aliases
 from ..runtime.compat import tf
@@ -18,17 +18,31 @@ def _table(name: str, dtype: Any) -> Any:
     )
 
 
-def _find(table: Any, keys: Any, default: Any) -> Any:
+def find(table: Any, keys: Any, default: Any) -> Any:
     return tf.raw_ops.LookupTableFindV2(table_handle=table, keys=keys, default_value=default)
 
 
+def records_table() -> Any:
+    return _table("positions", tf.string)
+
+
+def exclusively(build: Callable[[], list[Any]]) -> list[Any]:
+    """The ops that `build` makes, for a run that no other such run overlaps."""
+    raw = tf.raw_ops
+    lock = raw.MutexLock(mutex=raw.MutexV2(container=aliases.CONTAINER, shared_name="positions_lock"))
+    with tf.control_dependencies([lock]):
+        made = build()
+    with tf.control_dependencies(made):
+        return [*made, raw.ConsumeMutexLock(mutex_lock=lock)]
+
+
 class _Ops:
-    def __init__(self, name: str, default: Any) -> None:
-        raw, table = tf.raw_ops, _table(name, default.dtype)
+    def __init__(self, table: Any, default: Any) -> None:
+        raw = tf.raw_ops
         self.keys, self.values = tf.placeholder(tf.int64, [None]), tf.placeholder(default.dtype, [None])
-        self.find = _find(table, self.keys, default)
+        self.find = find(table, self.keys, default)
         self.insert = raw.LookupTableInsertV2(table_handle=table, keys=self.keys, values=self.values)
-        self.replace = raw.LookupTableImportV2(table_handle=table, keys=self.keys, values=self.values)
+        self.replace = lambda: raw.LookupTableImportV2(table_handle=table, keys=self.keys, values=self.values)
         self.export = list(raw.LookupTableExportV2(table_handle=table, Tkeys=tf.int64, Tvalues=default.dtype))
 
     def feeds(self, entries: Mapping[int, Any]) -> dict[Any, Any]:
@@ -41,8 +55,9 @@ class PositionTables:
         # TensorFlow prepares each new run of the user's graph in time that grows with the graph.
         self._graph = None if in_process else tf.Graph()
         with self._graph.as_default() if self._graph else copy.adding(), tf.device(self._device):
-            self._counts = _Ops("counts", tf.constant(0, tf.int64))
-            self._records = _Ops("positions", tf.constant(""))
+            self._counts = _Ops(_table("counts", tf.int64), tf.constant(0, tf.int64))
+            self._records = _Ops(records_table(), tf.constant(""))
+            self._replace = exclusively(lambda: [self._counts.replace(), self._records.replace()])
 
     def read(self, connection: Connection, *keys: int) -> list[int]:
         return list(self._run(connection, self._counts.find, {self._counts.keys: keys}).tolist())
@@ -69,7 +84,7 @@ class PositionTables:
 
     def replace(self, connection: Connection, positions: Positions) -> None:
         feeds = {**self._counts.feeds(positions.counts), **self._records.feeds(positions.records)}
-        self._run(connection, [self._counts.replace, self._records.replace], feeds)
+        self._run(connection, self._replace, feeds)
 
     def _run(self, connection: Connection, fetches: Any, feeds: Any = None) -> Any:
         if self._graph is None:
@@ -96,7 +111,7 @@ class PositionTables:
                 with_hold = tf.constant([Count.HOLD.key(), *amounts], tf.int64)
                 added = tf.constant(list(amounts.values()), tf.int64)
                 with tf.control_dependencies(signals):
-                    counts = _find(table, keys, zero) + added
+                    counts = find(table, keys, zero) + added
                 insert = tf.raw_ops.LookupTableInsertV2(table_handle=table, keys=keys, values=counts)
                 with tf.control_dependencies([insert]):
-                    return _find(table, with_hold, zero)
+                    return find(table, with_hold, zero)

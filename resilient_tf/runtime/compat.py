@@ -35,8 +35,11 @@ if VERSION < (1, 15):
 tf = tensorflow.compat.v1
 
 from tensorflow.core.protobuf import tensor_bundle_pb2 as tensor_bundle_pb2
+from tensorflow.python.autograph.core import ag_ctx
+from tensorflow.python.autograph.impl.api import tf_convert
 from tensorflow.python.client.session import BaseSession, Session, SessionInterface, _FetchHandler
 from tensorflow.python.client.session import tf_session as _c_api
+from tensorflow.python.data.ops.dataset_ops import DatasetV1Adapter as DatasetV1Adapter
 from tensorflow.python.distribute import distribute_coordinator_context
 from tensorflow.python.framework import c_api_util, meta_graph, ops
 from tensorflow.python.lib.io import file_io
@@ -183,10 +186,13 @@ class _OnGraph:
         return getattr(self._real, name)
 
 
-def run_added(session: Any, fetches: Any, feed_dict: Any) -> Any:
+def run_added(session: Any, fetches: Any, feed_dict: Any, options: Any = None) -> Any:
     """For an op or a tensor that was added to the graph's copy, or a list of them."""
     graph = (fetches[0] if isinstance(fetches, list) else fetches).graph
-    return Session._run(_OnGraph(session, graph), None, fetches, feed_dict, None, None)
+    if options is None:
+        return Session._run(_OnGraph(session, graph), None, fetches, feed_dict, None, None)
+    with c_api_util.tf_buffer(options.SerializeToString()) as serialised:
+        return Session._run(_OnGraph(session, graph), None, fetches, feed_dict, serialised, None)
 
 
 class SessionProxy(SessionInterface):
@@ -423,6 +429,41 @@ def function_names(node: Any) -> Iterator[str]:
             yield attribute.func.name
         elif attribute.HasField("list"):
             yield from (function.name for function in attribute.list.func)
+
+
+# Datasets
+
+
+def converted(function: Callable[..., Any]) -> Callable[..., Any]:
+    """What AutoGraph makes of it when tf.data is given it here."""
+    return tf_convert(function, ag_ctx.control_status_ctx())
+
+
+def scan(dataset: Any, start: Any, step: Callable[[Any, Any], Any]) -> Any:
+    if hasattr(dataset, "scan"):
+        return dataset.scan(start, step)
+    return dataset.apply(tf.data.experimental.scan(start, step))
+
+
+def take_while(dataset: Any, predicate: Callable[..., Any]) -> Any:
+    if hasattr(dataset, "take_while"):
+        return dataset.take_while(predicate)
+    return dataset.apply(tf.data.experimental.take_while(predicate))
+
+
+def is_sloppy(node: Any) -> bool:
+    """Whether a NodeDef is a stage that gives its elements in any order."""
+    attributes = dict(node.attr)
+    return bool("sloppy" in attributes and attributes["sloppy"].b) or (
+        "deterministic" in attributes and attributes["deterministic"].s == b"false"
+    )
+
+
+def turns_order_off(node: Any) -> bool:
+    """Whether a NodeDef holds options that make all parallel stages sloppy."""
+    if node.op == "OptionsDataset":
+        return bool(node.attr["serialized_options"].s.startswith(b"\x08\x00"))  # deterministic = false
+    return node.op == "Const" and b"make_sloppy" in node.attr["value"].tensor.SerializeToString()
 
 
 # Savers, hooks and session managers

@@ -11,7 +11,7 @@ import contextlib
 import enum
 import threading
 import time
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple
 
 from ..calls import Call, ConnectionLost
 from . import compat
@@ -25,6 +25,11 @@ class Owner(enum.Enum):
     """It may hold a batch, so it goes on for as long as the session does."""
     QUEUE_RUNNER = enum.auto()
     """The same, and it waits by design."""
+
+
+class Master(NamedTuple):
+    target: str
+    config: Any
 
 
 class Connection:
@@ -70,18 +75,29 @@ class Connection:
             return self.run(*arguments), None
         return self.call(lambda: compat.run_with_riders(self.session, riders, *arguments))
 
-    def run_added(self, fetches: Any, feed_dict: Any = None, owner: Owner = Owner.LIBRARY) -> Any:
-        return self.call(lambda: compat.run_added(self.session, fetches, feed_dict), owner)
+    def run_added(
+        self, fetches: Any, feed_dict: Any = None, owner: Owner = Owner.LIBRARY, on_this_thread: bool = False
+    ) -> Any:
+        """`on_this_thread` keeps a session in this process from using its pool, which a step may fill."""
+        options = tf.RunOptions(inter_op_thread_pool=-1) if on_this_thread else None
+        return self.call(lambda: compat.run_added(self.session, fetches, feed_dict, options), owner)
 
     def run_side(
-        self, graph: Any, fetches: Any, feed_dict: Any = None, options: Any = None, by_name: bool = False
+        self,
+        graph: Any,
+        fetches: Any,
+        feed_dict: Any = None,
+        options: Any = None,
+        by_name: bool = False,
+        master: Master | None = None,
     ) -> Any:
         """With `by_name`, the fetches and feeds are stand-ins for nodes that only the native graph has."""
+        target, config = master or (self._target, self.side_config)
         with self._lock:
             if self.fault is not None:
                 raise self.fault
             if graph not in self._side_sessions:
-                self._side_sessions[graph] = compat.OwnSession(self._target, graph, self.side_config)
+                self._side_sessions[graph] = compat.OwnSession(target, graph, config)
             session = self._side_sessions[graph]
 
         def run() -> Any:

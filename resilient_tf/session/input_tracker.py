@@ -6,12 +6,13 @@ import contextlib
 import copy
 import functools
 import time
-from typing import Any, Callable, Iterator, Mapping
+from typing import Any, Callable, Iterator, Mapping, Union
 
 import numpy as np
 
 from ..inputs import fingerprint, iterators
 from ..inputs.cursor import Cursor, Setting
+from ..inputs.elastic.cursor import ElasticCursor
 from ..inputs.pipeline import Pipeline, Start
 from ..inputs.position import UNKNOWN, Count, Discrepancy, Stage
 from ..inputs.queues import QueuePipeline, QueueRunners
@@ -22,8 +23,11 @@ from ..recovery.state import Outcome
 from ..runtime import graphs
 from ..runtime.connection import Connection
 from .effects import Effects
+from .elastic_inputs import ElasticInputs
 from .job import Job
 from .position_keeper import HOLD_SECS
+
+AnyCursor = Union[Cursor, ElasticCursor]
 
 _FEEDS = "feeds"
 _MOST_COPIED_BYTES = 256 << 20
@@ -41,7 +45,7 @@ class Taking:
 
     def __init__(self, tracker: InputTracker, takes: Takes, is_step: bool, others: Mapping[int, int]) -> None:
         self._tracker, self._takes, self._is_step, self._others = tracker, takes, is_step, others
-        self._begun: dict[Cursor, bool] = {}
+        self._begun: dict[AnyCursor, bool] = {}
         self._amounts: dict[int, int] = {}
         self._sampled: dict[Cursor, list[Any]] = {}
         self._is_retry = False
@@ -60,6 +64,10 @@ class Taking:
             yield riders
         except BaseException as error:
             failure = error
+            for cursor in self._begun:
+                named = cursor.explain(error) if isinstance(cursor, ElasticCursor) else error
+                if named is not error:
+                    raise named from None
             raise
         finally:
             for cursor, counts in self._begun.items():
@@ -86,6 +94,8 @@ class Taking:
             cursor = tracker.cursor_for(source, ops[0])
             if cursor is not None:
                 self._begun[cursor] = counts = cursor.begin(connection, self._is_step, is_retry)
+                if isinstance(cursor, ElasticCursor):
+                    continue
                 if counts:
                     self._amounts[cursor.key] = len(ops)
                 if counts and cursor.wants_sample:
@@ -113,8 +123,15 @@ class Taking:
 
 
 class InputTracker:
-    def __init__(self, job: Job, tables: PositionTables, lost: Callable[[str, int | None], None]) -> None:
+    def __init__(
+        self,
+        job: Job,
+        tables: PositionTables,
+        elastic: ElasticInputs,
+        lost: Callable[[str, int | None], None],
+    ) -> None:
         assert job.copy is not None
+        self.elastic = elastic
         self._job, self._tables, self._session = job, tables, iterators.new_seed()
         self.runners = QueueRunners(job.model, iterators.new_seed())
         self.stage = Stage.UNSEEN
@@ -134,6 +151,9 @@ class InputTracker:
             *(QueuePipeline(op, job.model, job.copy, self.runners) for op in self.runners.enqueues),
         ]
         self._cursors = {each.op: Cursor(each, setting) for each in pipelines}
+        for each in pipelines:
+            if isinstance(each, iterators.IteratorPipeline) and each.first is not None:
+                elastic.note_start(each, each.first, is_recovery=False)
         self._takes: dict[Any, Takes] = {}
         self._feeds_key, self._fed_steps, self._counts_feeds = Count.TAKEN.key(job.name, _FEEDS), 0, False
         self._is_fed = self._has_unkept = self._is_inexact = self._takes_between_steps = False
@@ -185,8 +205,8 @@ class InputTracker:
         self._is_fed |= is_step and bool(fed) and not self._takes[key].by_source
         return Taking(self, self._takes[key], is_step, others)
 
-    def cursor_for(self, source: Any, take: Any) -> Cursor | None:
-        cursor = self._cursors.get(source)
+    def cursor_for(self, source: Any, take: Any) -> AnyCursor | None:
+        cursor = self.elastic.cursor_for(source, take) or self._cursors.get(source)
         if cursor is not None and isinstance(cursor.pipeline, QueuePipeline):
             cursor.pipeline.dequeue = take
         return cursor
@@ -209,7 +229,9 @@ class InputTracker:
             # The script may fill its arrays anew.
             feeds = {key: copy.deepcopy(value) for key, value in feeds.items()}
         seed = seed if self.seed_feeds([initialiser], seed) else 0
-        cursor.note_start(Start(initialiser, feeds, by_script, seed), is_recovery)
+        start = Start(initialiser, feeds, by_script, seed)
+        if not self.elastic.note_start(cursor.pipeline, start, is_recovery):
+            cursor.note_start(start, is_recovery)
 
     def note_uncounted(self, takes: Takes) -> None:
         for source, reason in takes.uncounted.items():
@@ -217,7 +239,7 @@ class InputTracker:
                 if op is source or (source is None and cursor.pipeline.rewinds):
                     cursor.note_uncounted(reason)
 
-    def note_step(self, connection: Connection, takes: Takes, cursors: Mapping[Cursor, bool]) -> None:
+    def note_step(self, connection: Connection, takes: Takes, cursors: Mapping[AnyCursor, bool]) -> None:
         if self.stage not in (Stage.TRAINING, Stage.UNBOUNDED, Stage.CLOSING):
             self.set_stage(
                 connection, Stage.TRAINING if any(each.will_end for each in cursors) else Stage.UNBOUNDED
@@ -255,7 +277,9 @@ class InputTracker:
 
     def rejoin(self, connection: Connection, outcome: Outcome) -> None:
         """In each new session, before anything takes input."""
-        cursors, tables = list(self._cursors.values()), self._tables
+        self.elastic.rejoin(connection)
+        cursors = [each for op, each in self._cursors.items() if not self.elastic.is_active(op)]
+        tables = self._tables
         keys = [self._feeds_key, *(each.key for each in cursors)]
         asked = [Count.UNKNOWN.key(), *keys, *map(Count.DOUBT.beside, keys)]
         counts = dict(zip(asked, tables.read(connection, *asked)))
@@ -268,7 +292,10 @@ class InputTracker:
             self._cost = self._cost.worse(cost)
             if stored is not None and not cursor.pipeline.rewinds:
                 self.runners.seed = stored.seed
-        is_out_of_sight = self._takes_between_steps and not any(each.is_training for each in cursors)
+        if self.elastic.has_begun:
+            self._cost = self._cost.worse(Discrepancy(None, 0))
+        is_in_sight = self.elastic.has_begun or any(each.is_training for each in cursors)
+        is_out_of_sight = self._takes_between_steps and not is_in_sight
         if (
             self._has_unkept
             or is_out_of_sight
@@ -287,9 +314,11 @@ class InputTracker:
         cost = self._cost if is_new_session else Discrepancy(0, int(repeats_step and self._has_unkept))
         for cursor in () if is_new_session else self._cursors.values():
             cost = cost.worse(cursor.cost_of_reset()) if cursor.is_training else cost
+        if self.elastic.has_begun and repeats_step:
+            cost = cost.worse(Discrepancy(None, 0))
         return cost.worse(Discrepancy(int(repeats_step and self._is_fed), 0))
 
-    def _say_what_is_not_kept(self, takes: Takes, cursors: Mapping[Cursor, bool]) -> None:
+    def _say_what_is_not_kept(self, takes: Takes, cursors: Mapping[AnyCursor, bool]) -> None:
         reasons = [
             *takes.uncounted.values(),
             *(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import secrets
 import time
 from typing import Callable, Iterator
 
@@ -28,7 +29,8 @@ class PositionKeeper:
 
     def read_records(self, connection: Connection) -> dict[int, bytes]:
         """Before a capture, so that no state is ahead of its count."""
-        return self._tables.all_records(connection) if self._tables else {}
+        records = self._tables.all_records(connection) if self._tables else {}
+        return {key: value for key, value in records.items() if value and key != Count.LOAD.key()}
 
     def capture(
         self, connection: Connection, records: dict[int, bytes], fetch: Callable[[], None], beside_steps: bool
@@ -38,7 +40,8 @@ class PositionKeeper:
         before = tables.all_counts(connection) if tables else {}
         if tables is None or not Count.TAKEN.among(before):
             fetch()
-            return Positions(_lasting(before), records).encode() if Count.WRITES.among(before) else None
+            has_any = any(Count.WRITES.among(before)) or any(Count.QUEUE.among(records))
+            return Positions(_lasting(before), records).encode() if has_any else None
         with self._holding(connection, tables) if beside_steps else contextlib.nullcontext(False) as is_held:
             before, began = tables.all_counts(connection) if is_held else before, time.monotonic()
             fetch()
@@ -67,6 +70,7 @@ class PositionKeeper:
             logger.warning("The input's positions for %s are not applied, because %s.", what, error)
             positions = None
         counts, records = positions or ({Count.UNKNOWN.key(): int(not is_start)}, {})
+        records = {**records, Count.LOAD.key(): secrets.token_hex(8).encode()}
         self._tables.replace(
             connection, Positions({**counts, Count.SECURES.key(): int(self._secures)}, records)
         )

@@ -52,6 +52,7 @@ from .checkpointer import Checkpointer
 from .connector import Connector
 from .departure import Departure
 from .dispatcher import Dispatcher
+from .elastic_inputs import ElasticInputs
 from .handover import Handover
 from .health_monitor import HealthMonitor
 from .input_tracker import InputTracker
@@ -291,7 +292,10 @@ class ResilientSession(ProtectedSession):
             if job.copy and job.keeps_positions
             else None
         )
-        self._tracker = tracker = InputTracker(job, tables, reporter.lost_position) if tables else None
+        elastic = ElasticInputs(job, state, reporter.emit)
+        self._tracker = tracker = (
+            InputTracker(job, tables, elastic, reporter.lost_position) if tables else None
+        )
         self._keeper = keeper = PositionKeeper(tables if job.owns_run else None)
         self._queue_ops = QueueOps(tracker.runners if tracker else None, plan.is_stopping)
 
@@ -369,6 +373,7 @@ class ResilientSession(ProtectedSession):
             peers,
             keeper,
             departure,
+            elastic,
             self._on_closed,
         )
         self._saves = Saves(job, state, checkpointer, managers, contents, progress, self._shutdown, reporter)

@@ -30,6 +30,7 @@ from .checkpointer import Checkpointer
 from .connector import CLOSE_SECS
 from .departure import Departure
 from .dispatcher import Dispatcher
+from .elastic_inputs import ElasticInputs
 from .job import Job
 from .last_save import LastSave
 from .loader import Loader
@@ -71,13 +72,14 @@ class Shutdown:
         peers: Peers,
         keeper: PositionKeeper,
         departure: Departure | None,
+        elastic: ElasticInputs,
         on_closed: Callable[[Ending], None],
     ) -> None:
         self.begun = threading.Event()
         self._job, self._state, self._event_queue, self._dispatcher = job, state, event_queue, dispatcher
         self._checkpointer, self._managers, self._last_save = checkpointer, managers, last_save
         self._loader, self._progress, self._reporter, self._peers = loader, progress, reporter, peers
-        self._keeper, self._departure, self._on_closed = keeper, departure, on_closed
+        self._keeper, self._departure, self._elastic, self._on_closed = keeper, departure, elastic, on_closed
         self._ending: Ending | None = None
         self._has_finished = self._closed = False
         self._unnoticed_undone = 0
@@ -125,6 +127,7 @@ class Shutdown:
             if not self._closed and not preemption.received():
                 self._closed = True
                 self.begun.set()
+                self._elastic.close()
                 process.cancel(self)
                 preemption.unregister(self)
                 self._event_queue.end(RuntimeError("Attempted to use a closed Session."))
@@ -171,6 +174,7 @@ class Shutdown:
 
     def _end(self, ending: Ending, error: BaseException | None) -> None:
         try:
+            self._elastic.hand_back(has_failed=ending is FAILED)
             # Until `begun`, snapshots go on.
             if ending is FINISHED and self.wait_for_workers():
                 self.flush()

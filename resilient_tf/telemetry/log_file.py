@@ -23,7 +23,8 @@ _LAST_TIME = 2.0**37  # Any later, and a date could not be printed.
 
 _DEFAULTS = {field.name: field.default for field in dataclasses.fields(Event)}
 _TEXTS = ("kind", "task", "run_id", "action", "cause", "where")
-_COUNTS = ("step", "steps_lost", "batches_repeated", "batches_skipped")
+_COUNTS = ("step", "steps_lost", "batches_repeated", "batches_skipped", "items_left")
+_COUNTS_BY_TASK = ("items_done", "items_leased")
 
 
 class LogWriter:
@@ -63,6 +64,8 @@ def _encode(event: Event) -> str:
         # The conversions also turn NumPy's scalars into Python's.
         if name in _TEXTS:
             record[name] = redact(value)[:_TEXT_CHARS]
+        elif name in _COUNTS_BY_TASK:
+            record[name] = dict(value)
         else:
             record[name] = int(value) if name in _COUNTS else round(float(value), 3)
     return json.dumps(record, separators=(",", ":"))
@@ -110,6 +113,8 @@ def _is_valid(name: str, value: Any) -> bool:
         return type(value) is str and len(value) <= _TEXT_CHARS
     if value is None:
         return _DEFAULTS[name] is None
+    if name in _COUNTS_BY_TASK:
+        return type(value) is dict and all(_is_valid("steps_lost", each) for each in value.values())
     if name in _COUNTS:
         return type(value) is int and abs(value) < 2**63
     return type(value) in (int, float) and 0 <= value < _LAST_TIME

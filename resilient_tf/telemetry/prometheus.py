@@ -8,7 +8,7 @@ from typing import Any, Iterator
 from ..events import Event
 from ..installation import install_command
 from ..log import logger, one_line
-from .story import Story
+from .story import ItemCounts, Story
 
 # A name that ends in _total is a counter.
 _METRICS = {
@@ -24,6 +24,12 @@ _METRICS = {
     "global_step": "The global step at the last event.",
     "snapshot_age_seconds": "The work that a lost parameter server would cost.",
     "last_event_timestamp_seconds": "When the last event happened.",
+    "items_left": "Items of the elastic dataset that wait for a worker.",
+}
+# Gauges, since a rollback lowers them.
+_METRICS_BY_WORKER = {
+    "items_done": "Items of the elastic dataset that a worker has finished.",
+    "items_leased": "Items of the elastic dataset that a worker holds.",
 }
 
 _lock = threading.Lock()
@@ -45,7 +51,7 @@ class _Endpoint:
     """One port of this process. It outlives sessions, and shows the latest values from each task."""
 
     def __init__(self, port: int) -> None:
-        self.values: dict[str, dict[str, float | None]] = {}
+        self.values: dict[str, dict[str, Any]] = {}
         self._port = port
         self._serving = self._warned = False
         self._registry = _client().CollectorRegistry()
@@ -76,6 +82,12 @@ class _Endpoint:
                 if values[name] is not None:
                     family.add_metric([task], values[name])
             yield family
+        for name, meaning in _METRICS_BY_WORKER.items():
+            family = core.GaugeMetricFamily(f"resilient_tf_{name}", meaning, labels=["task", "worker"])
+            for task, values in self.values.copy().items():
+                for worker, count in values[name].items():
+                    family.add_metric([task, worker], count)
+            yield family
 
 
 class PrometheusSink:
@@ -95,6 +107,7 @@ class PrometheusSink:
         if self._task is None:
             self._task = event.task
         story, totals = self._story, self._story.totals()
+        items = story.items or ItemCounts({}, {}, None)
         with _lock:
             _endpoints[self._port].serve()
             _endpoints[self._port].values[self._task] = {
@@ -110,4 +123,7 @@ class PrometheusSink:
                 "global_step": story.step,
                 "snapshot_age_seconds": story.snapshot_age_secs,
                 "last_event_timestamp_seconds": story.last_time,
+                "items_done": items.done,
+                "items_leased": items.leased,
+                "items_left": items.left,
             }

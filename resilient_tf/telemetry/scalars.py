@@ -11,7 +11,7 @@ from typing import Any, Callable
 from .. import events
 from .story import Story
 
-_KINDS = (events.START, events.RECOVERY, events.PROGRESS, events.END)
+_KINDS = (events.START, events.RECOVERY, events.PROGRESS, events.QUEUE, events.END)
 
 
 FOLDER = ".resilient_tf.summaries"
@@ -56,6 +56,14 @@ class ScalarSink:
             "snapshot_age_secs": self._story.snapshot_age_secs,
             "goodput": totals.goodput,
         }
+        items = self._story.items
+        if items is not None:
+            scalars["items_left"] = items.left
+            for name, by_task in (("items_done", items.done), ("items_leased", items.leased)):
+                scalars[name] = sum(by_task.values())
+                scalars.update(
+                    {name + task.replace(":", "_"): each for task, each in by_task.items() if task}
+                )
         summary = tf.Summary()
         for name, value in scalars.items():
             if value is not None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, Mapping, NamedTuple, TypeVar
 
 from .. import events
 from ..events import Event
@@ -54,6 +54,14 @@ class Totals(NamedTuple):
     """How many faults cost a number that the two leave out."""
 
 
+class ItemCounts(NamedTuple):
+    """Those of an elastic dataset. The first two are by worker."""
+
+    done: Mapping[str, int]
+    leased: Mapping[str, int]
+    left: int | None
+
+
 class Story:
     """Takes the chief's events in order. Those that it forwards for workers may come at any time."""
 
@@ -69,6 +77,7 @@ class Story:
         self.saves: Sample[Event] = Sample()
         self.failed_saves: collections.deque[Event] = collections.deque(maxlen=_LISTED_FAILED_SAVES)
         self.failed_save_count = 0
+        self.items: ItemCounts | None = None
         self._faults = FaultList()
         self._chief: str | None = None
         self._last_of_chief: Event | None = None
@@ -86,6 +95,8 @@ class Story:
             self._recovered(event)
         elif event.kind == events.INPUT:
             self._faults.add_batches(event.batches_repeated, event.batches_skipped)
+        elif event.kind == events.QUEUE:
+            self.items = ItemCounts(event.items_done or {}, event.items_leased or {}, event.items_left)
         elif event.kind == events.CHECKPOINT:
             self.saves.add(event)
         elif event.kind == events.SAVE_FAILED:

@@ -1,0 +1,1 @@
+"""Input that the workers share through a queue of items."""
