@@ -1,5 +1,6 @@
 """A wide-and-deep Estimator that trains for one epoch on TFRecord files, each worker on its own.
 
+With --elastic, the workers share the files through a queue, and so may come and go.
 It needs TensorFlow 2.15 or earlier, and takes its cluster from TF_CONFIG. --prepare writes the files.
 The variable `seen` counts each record's id, so the last checkpoint shows what was trained on.
 """
@@ -21,6 +22,7 @@ parser.add_argument("--prepare", action="store_true")
 parser.add_argument("--records", type=int, default=36_000)
 parser.add_argument("--batch_size", type=int, default=20)
 parser.add_argument("--step_secs", type=float, default=0.0, help="a pause, which stands for a larger model")
+parser.add_argument("--elastic", action="store_true")
 flags = parser.parse_args()
 paths = [os.path.join(flags.data_dir, f"clicks-{number:02}.tfrecord") for number in range(FILES)]
 
@@ -40,11 +42,20 @@ def prepare():
 
 
 def read(files):
+    return tf.data.Dataset.list_files(files).interleave(tf.data.TFRecordDataset, 2, num_parallel_calls=2)
+
+
+def read_shared():
+    import resilient_tf as rtf
+
+    return rtf.data.elastic_dataset(rtf.data.file_ranges(paths, 32 << 10), rtf.data.read_tfrecords, seed=0)
+
+
+def batches(records):
     def parse(records):
         features = tf.io.parse_example(records, FEATURES)
         return features, features.pop("clicked")
 
-    records = tf.data.Dataset.list_files(files).interleave(tf.data.TFRecordDataset, 2, num_parallel_calls=2)
     return records.shuffle(1000).batch(flags.batch_size).map(parse, num_parallel_calls=2).prefetch(2)
 
 
@@ -80,9 +91,11 @@ def main():
     )
     tf.estimator.train_and_evaluate(
         tf.estimator.Estimator(model_fn, config=config),
-        tf.estimator.TrainSpec(lambda: read(own_files), hooks=[Pause()]),
+        tf.estimator.TrainSpec(
+            lambda: batches(read_shared() if flags.elastic else read(own_files)), hooks=[Pause()]
+        ),
         tf.estimator.EvalSpec(
-            lambda: read(paths[:1]),
+            lambda: batches(read(paths[:1])),
             steps=20,
             exporters=tf.estimator.FinalExporter("final", serving),
             start_delay_secs=1,

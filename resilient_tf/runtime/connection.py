@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import re
 import threading
 import time
 from typing import Any, Callable, NamedTuple
@@ -16,6 +17,8 @@ from typing import Any, Callable, NamedTuple
 from ..calls import Call, ConnectionLost
 from . import compat
 from .compat import tf
+
+_UNKNOWN_TASK = re.compile(r"No worker known as (/job:\w+)(?:/replica:\d+)?(/task:\d+)")
 
 
 class Owner(enum.Enum):
@@ -63,6 +66,16 @@ class Connection:
             if fault is not None:
                 raise fault
             return call.start().outcome()
+        except tf.errors.InternalError as error:
+            unknown = _UNKNOWN_TASK.search(error.message)
+            if unknown is None:
+                raise
+            message = (
+                f"The parameter servers do not know {unknown[1]}{unknown[2]}: the cluster spec that they were "
+                "started with lacks it. Use a task that their spec lists, or add it there and restart them. "
+                "Spare workers may be listed and never started."
+            )
+            raise tf.errors.InternalError(None, None, message) from None
         finally:
             del self._calls[call]
 

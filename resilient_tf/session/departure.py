@@ -106,12 +106,12 @@ class Departure:
     def wait_for_workers(self, save: Callable[[], None]) -> bool:
         """If this is a chief whose input has run out. Returns whether others have trained too."""
         job = self._job
+        if job.owns_run and self._is_independent and self.has_run_out and self._tracker.elastic.has_run_out:
+            self._ran_out_after = -1  # It has waited in its last step.
+            return True
         others = [task for task in job.topology.workers if task != job.task]
         if not (job.owns_run and self._is_independent and self.has_run_out and others):
             return False
-        if self._tracker.elastic.has_run_out:
-            self._ran_out_after = -1
-            return True
         reminder, last_seen, since, saved = Reminder(1.0), None, time.monotonic(), time.monotonic()
         while True:
             counts = self._dispatcher.call(self._tables.all_counts)

@@ -30,7 +30,9 @@ def make_dataset(pattern, kind, epochs):
     return (ids.padded_batch(BATCH, []) if kind == "padded" else ids.batch(BATCH)).prefetch(2)
 
 
-def train(task, kind="plain", wrapper="monitored", pause=0.02, epochs=1, rounds=1, patterns=None):
+def train(
+    task, kind="plain", wrapper="monitored", pause=0.02, epochs=1, rounds=1, patterns=None, chief_waits=False
+):
     shared = os.path.dirname(os.environ["STOP_FILE"])
     pattern = (patterns or {}).get(task.index, "in-*.txt")
     with tf.device(task.device_setter):
@@ -48,6 +50,8 @@ def train(task, kind="plain", wrapper="monitored", pause=0.02, epochs=1, rounds=
             train_op = step.assign_add(1)
 
     def loop(run):
+        while chief_waits and task.is_chief and not os.path.exists(os.environ["STOP_FILE"]):
+            time.sleep(0.01)
         for _ in range(rounds):
             if rounds > 1 or wrapper != "monitored":
                 run(iterator.initializer)

@@ -6,17 +6,15 @@ import signal
 
 import pytest
 
-from resilient_tf.cli import main as cli
+from resilient_tf import cli
 from resilient_tf.testing import Cluster
 
 from . import elastic
-from .elastic import BATCH, FILES, PER_FILE, RECORDS, SHUFFLE, tally
+from .elastic import BATCH, FILES, PER_FILE, RECORDS, tally
 from .one_epoch import wait_for_batches
 from .programs import wait_for_snapshot
 
 slow = pytest.mark.slow
-# The shuffle holds records of a few files, and the oldest of them stays for long.
-MOST_HELD = 12 * PER_FILE + SHUFFLE
 
 
 def finish(cluster, *tasks):
@@ -44,7 +42,9 @@ def test_half_the_workers_die_for_good(make_cluster, kind):
     finish(cluster, *staying)
     repeated, missed = tally(cluster)
     assert missed == 0 and 0 < handed_on(cluster) < FILES
-    assert repeated <= (handed_on(cluster) * PER_FILE if kind == "not repeatable" else 12 * BATCH * len(dying))
+    assert repeated <= (
+        handed_on(cluster) * PER_FILE if kind == "not repeatable" else 12 * BATCH * len(dying)
+    )
 
 
 @pytest.mark.parametrize("wrapper", ["monitored", pytest.param("supervisor", marks=slow)])
@@ -102,7 +102,9 @@ def test_a_stopped_run_resumes_with_another_number_of_workers(make_cluster, tmp_
         assert first.wait_for_exit(task).status == 143
     first.stop()
     assert 0 < tally(first)[1] < RECORDS
-    with Cluster(1, 2, env={"STOP_FILE": str(first.shared / "stop")}, directory=tmp_path / "second") as second:
+    with Cluster(
+        1, 2, env={"STOP_FILE": str(first.shared / "stop")}, directory=tmp_path / "second"
+    ) as second:
         second.run(elastic.train)
     assert tally(first) == (0, 0)
 
@@ -131,16 +133,11 @@ def test_workers_that_disagree_about_the_list_raise_before_a_step(make_cluster):
 @slow
 def test_an_item_that_fails_is_named_and_takes_no_second_worker_down(make_cluster):
     cluster = make_cluster(ps=1, workers=3)
-    elastic.write_files(cluster.shared)
-    # The chief must not be the first to meet it, so it is held back once the session is open.
-    elastic.start(cluster, pause=0.08)
-    wait_for_batches(cluster, 1, ["worker:0", "worker:1", "worker:2"])
-    cluster.signal("worker:0", signal.SIGSTOP)
-    for path in cluster.shared.glob("in-*"):
-        if path.name == "in-17.txt":
-            path.unlink()
+    elastic.start(cluster, chief_waits=True, pause=0.06)
+    wait_for_batches(cluster, 1, ["worker:1", "worker:2"])
+    (cluster.shared / "in-17.txt").unlink()  # With this seed, one of the last.
     ends = [cluster.wait_for_exit(task, timeout=120) for task in ("worker:1", "worker:2")]
-    cluster.signal("worker:0", signal.SIGCONT)
+    (cluster.shared / "stop").touch()
     chief = cluster.wait_for_exit("worker:0", timeout=120)
     assert sorted(each.status for each in ends) == [0, 1] and chief.status == 1
     for each in (chief, max(ends, key=lambda each: each.status)):

@@ -198,3 +198,24 @@ def test_a_one_epoch_estimator_trains_each_record_once_through_four_faults(make_
     off_by = [abs(excess[index::3]).sum() / batch for index in range(3)]
     print(f"Batches repeated or missed: {off_by}")
     assert max(off_by) <= 4
+
+
+@pytest.mark.skipif(not hasattr(tf, "estimator"), reason="This TensorFlow has no Estimator.")
+@pytest.mark.timeout(600)
+def test_an_elastic_estimator_finishes_its_epoch_while_workers_come_and_go(make_cluster):
+    cluster = make_cluster(workers=4, other_jobs={"chief": 1}, private_disks=False, env=PS_EXIT)
+    path, run, batch = EXAMPLES / "one_epoch_wide_and_deep.py", cluster.shared / "run", 20
+    data = f"--data_dir={cluster.shared / 'data'}"
+    subprocess.run([sys.executable, path, data, "--prepare"], check=True, capture_output=True)
+    flags = [data, f"--model_dir={run}", f"--batch_size={batch}", "--step_secs=0.08", "--elastic"]
+    cluster.start(Script(path, flags), only=["ps:0", "ps:1", "chief:0", "worker:0", "worker:1"])
+    for task in ("worker:0", "worker:1"):
+        cluster.wait_for_step(cluster.step + 20, task, timeout=120)
+    cluster.kill("worker:0")
+    cluster.terminate("worker:1")
+    cluster.restart("worker:2")
+    assert [cluster.wait_for_exit(task, timeout=240).status for task in ("chief:0", "worker:2")] == [0, 0]
+    assert {step.task for step in cluster.result().steps} == {"chief:0", "worker:0", "worker:1", "worker:2"}
+    excess = saved(run, "seen") - 1
+    print(f"Records repeated: {excess.sum()}")
+    assert excess.min() == 0 and excess.sum() <= 10 * batch

@@ -32,7 +32,7 @@ LAYERS = [
     {"recovery", "snapshots"},
     {"session"},
     {"debug"},
-    {"frontends", "hooks", "slim"},
+    {"data", "frontends", "hooks", "slim"},
     {"cli", "testing"},
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
@@ -105,10 +105,12 @@ def test_no_modules_import_one_another():
 
 
 RELEASED = {
-    "": "Options ResilientMonitoredSession RetryPolicy Session Supervisor checkpoints_iterator debug errors "
-    "hooks input_position install join_until_finished latest_checkpoint resolve_checkpoint_dir slim testing",
+    "": "Options ResilientMonitoredSession RetryPolicy Session Supervisor checkpoints_iterator data debug "
+    "errors hooks input_position install join_until_finished latest_checkpoint resolve_checkpoint_dir slim "
+    "testing",
+    ".data": "elastic_dataset file_ranges read_lines read_tfrecords",
     ".errors": "CheckpointCorruptError CheckpointDirUnreachableError DebugDumpError InitTimeoutError "
-    "RecoveryFailedError ResilientError",
+    "InputError RecoveryFailedError ResilientError",
     ".hooks": "CheckpointDirCheckHook PreemptionHook StallHook",
     ".slim": "train",
     ".debug": "DumpingDebugHook DumpingDebugWrapperSession LocalCLIDebugHook "
@@ -125,6 +127,8 @@ RELEASED_ARGUMENTS = {
     "latest_checkpoint": "checkpoint_dir latest_filename resilience",
     "checkpoints_iterator": "checkpoint_dir min_interval_secs timeout timeout_fn resilience",
     "join_until_finished": "server",
+    "data.elastic_dataset": "items read epochs seed",
+    "data.file_ranges": "files size",
     "hooks.CheckpointDirCheckHook": "path master resilience",
     "hooks.PreemptionHook": "checkpoint_dir saver resilience",
     "hooks.StallHook": "after_secs resilience",
@@ -144,7 +148,7 @@ RELEASED_FLAGS = {
 }
 EVENT_FIELDS = (
     "kind task time run_id step action cause where seconds steps_lost snapshot_age_secs "
-    "batches_repeated batches_skipped"
+    "batches_repeated batches_skipped items_done items_leased items_left"
 )
 
 

@@ -67,6 +67,10 @@ class Items:
 
 def files_matching(pattern: Any) -> list[str]:
     pattern = os.fsdecode(pattern)
+    if tf.io.gfile.isdir(pattern):
+        raise ValueError(
+            f"{pattern!r} is a directory. Give a pattern, such as {os.path.join(pattern, '*')!r}."
+        )
     try:
         files = sorted(tf.io.gfile.glob(pattern))
     except tf.errors.NotFoundError:
@@ -75,10 +79,6 @@ def files_matching(pattern: Any) -> list[str]:
         is_name = glob.has_magic(pattern) and tf.io.gfile.exists(pattern)
         fix = "Put a name that has *, ? or [ in a list." if is_name else "Check the path on this machine."
         raise ValueError(f"No file matches {pattern!r}. {fix}")
-    if files in ([pattern.rstrip("/")], [pattern]) and tf.io.gfile.isdir(pattern):
-        raise ValueError(
-            f"{pattern!r} is a directory. Give a pattern, such as {os.path.join(pattern, '*')!r}."
-        )
     return files
 
 
