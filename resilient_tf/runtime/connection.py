@@ -71,9 +71,9 @@ class Connection:
             if unknown is None:
                 raise
             message = (
-                f"The parameter servers do not know {unknown[1]}{unknown[2]}: the cluster spec that they were "
-                "started with lacks it. Use a task that their spec lists, or add it there and restart them. "
-                "Spare workers may be listed and never started."
+                f"The parameter servers do not know {unknown[1]}{unknown[2]}: the cluster spec that they "
+                "were started with lacks it. Use a task that their spec lists, or add it there and restart "
+                "them. Spare workers may be listed and never started."
             )
             raise tf.errors.InternalError(None, None, message) from None
         finally:

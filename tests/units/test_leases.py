@@ -286,5 +286,5 @@ def test_a_later_format_is_refused_with_the_fix():
     queue = make_queue(store, Items(["a"], 1, None), "0")
     join(queue)
     store.records = {key: value.replace(b"[1,", b"[2,", 1) for key, value in store.records.items()}
-    with pytest.raises(InputError, match="format 2.*same release"):
+    with pytest.raises(InputError, match=r"format 2.*same release"):
         queue.survey()
