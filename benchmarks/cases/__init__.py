@@ -1,5 +1,7 @@
 """Every case, by name."""
 
-from . import goodput, recovery, size, sparse, speed
+from . import elastic, goodput, recovery, size, sparse, speed
 
-CASES = {case.name: case for module in (recovery, speed, size, sparse, goodput) for case in module.CASES}
+CASES = {
+    case.name: case for module in (recovery, speed, size, sparse, elastic, goodput) for case in module.CASES
+}

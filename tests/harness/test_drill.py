@@ -85,6 +85,14 @@ def test_the_report_agrees_with_the_drill(tmp_path, capsys):
     assert report["steps_lost"] == pytest.approx(outcome["steps_lost"], abs=4)
 
 
+@pytest.mark.slow
+def test_a_worker_that_never_returns_costs_stock_its_shard_and_ours_nothing(capsys):
+    status, results = drill(capsys, "--fault=lost-worker", "--ps=1")
+    stock, ours = (results["faults"][0][side] for side in ("stock", "resilient"))
+    assert stock["outcome"] == "incomplete" and stock["batches_skipped"] > 0
+    assert (status, ours["outcome"], ours["batches_skipped"]) == (0, "recovered", 0)
+
+
 def test_the_table_says_when_a_job_dies(capsys, monkeypatch):
     monkeypatch.setenv("RESILIENT_TF_DISABLE", "1")
     assert main(["drill", "--no-stock", "--workers=1", "--fault=unshared-directory"]) == 1
@@ -97,6 +105,7 @@ def test_the_table_says_when_a_job_dies(capsys, monkeypatch):
     ("words", "message"),
     [
         (["--fault", "flood"], "killed-chief"),
+        (["--fault", "lost-worker", "--workers", "1"], "besides the chief"),
         (["--", "absent.py"], "'absent.py' is not a file"),
         (["--workers", "0"], "invalid positive_number"),
         (["--patience", "nan"], "invalid positive_number"),

@@ -3,15 +3,18 @@
 import collections
 import contextlib
 import gzip
+import shutil
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import resilient_tf as rtf
-from resilient_tf.inputs.elastic import ranges
+from resilient_tf.inputs.elastic import cursor, ranges
 from resilient_tf.runtime.compat import tf
 
+FIXTURE = Path(__file__).parent / "fixtures" / "queue-1"
 Dataset, experimental = tf.data.Dataset, tf.data.experimental
 SIZES = [7, 0, 23, 1, 0, 0, 40, 12, 0]
 ITEMS = list(zip(np.cumsum([0, *SIZES[:-1]]), np.cumsum(SIZES)))
@@ -117,6 +120,20 @@ def test_a_stopped_run_goes_on_with_the_records_that_no_step_has_had(run_dir, na
         assert (after - expected).sum() < before.sum()
     else:
         assert after.tolist() == expected.tolist()
+
+
+def test_a_version_1_queue_goes_on(run_dir):
+    shutil.copytree(FIXTURE, run_dir)
+    before = tf.train.load_variable(run_dir, "seen")
+    assert before.sum() == 24 and (np.diff(before) != 0).sum() > 4
+    assert train("", run_dir, lambda: shared(seed=5).shuffle(20).batch(4)).tolist() == [1] * RECORDS
+
+
+def test_another_list_starts_the_queue_over_with_a_warning(run_dir, caplog, monkeypatch):
+    monkeypatch.setattr(cursor, "_earlier_digests", set())  # As in a new process.
+    shutil.copytree(FIXTURE, run_dir)
+    assert train("", run_dir, lambda: shared(seed=6).batch(4)).sum() == 24 + RECORDS
+    assert "its queue starts over" in caplog.text
 
 
 def test_threads_share_one_iterator(master, run_dir):

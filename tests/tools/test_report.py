@@ -48,6 +48,16 @@ def test_a_version_1_log(report):
     assert found["goodput"] == pytest.approx(0.9)
 
 
+def test_the_items_of_a_queue_by_worker(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")
+    done, leased = {"/job:worker/task:10": 1200, "/job:worker/task:2": 7}, {"/job:worker/task:2": 3}
+    write_log(tmp_path, [line(kind="queue", items_done=done, items_leased=leased, items_left=40)])
+    assert cli.main(["report", str(tmp_path), "--html", str(tmp_path / "page.html")]) == 0
+    shown = " ".join(capsys.readouterr().out.split())
+    assert "1,207, 3, 40" in shown and "worker:2 7 3 worker:10 1,200 0" in shown
+    assert "Items by worker" in (tmp_path / "page.html").read_text()
+
+
 def test_a_run_in_a_bucket_by_the_path_that_the_script_gave(report, gcs_url, monkeypatch):  # noqa: F811
     for path in VERSION_1.iterdir():
         open_store(gcs_url).write(f"train/{path.name}", path.read_bytes())

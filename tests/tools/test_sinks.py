@@ -76,6 +76,29 @@ def test_scalars_carry_on_after_a_restart_of_the_chief(tmp_path):
     assert (scalars[165]["resilient_tf/recoveries"], scalars[165]["resilient_tf/steps_lost"]) == (2, 15)
 
 
+QUEUE = Event(
+    "queue", "chief", 121.0, items_done={"/job:a/task:0": 5, "b": 2}, items_leased={"b": 1}, items_left=9
+)
+
+
+def test_the_items_of_a_queue_reach_the_log_the_scalars_and_the_metrics(tmp_path):
+    pytest.importorskip("prometheus_client")
+    scalars = {}
+
+    def add_summary(data, step):
+        scalars.update({value.tag[13:]: value.simple_value for value in tf.Summary.FromString(data).value})
+
+    with socket.socket() as spare:
+        spare.bind(("127.0.0.1", 0))
+        port = spare.getsockname()[1]
+    emit([EVENTS[0], QUEUE], tmp_path, add_summary, prometheus_port=port)
+    assert list(log_file.LogReader(open_store(str(tmp_path))))[-1] == QUEUE
+    expected = {"items_done": 7, "items_done/job_a/task_0": 5, "items_leased": 1, "items_left": 9}
+    assert {name: scalars[name] for name in expected} == expected
+    assert 'resilient_tf_items_leased{task="chief",worker="b"} 1.0' in scrape(port)
+    assert 'resilient_tf_items_left{task="chief"} 9.0' in scrape(port)
+
+
 def scrape(port):
     connection = http.client.HTTPConnection("127.0.0.1", port, timeout=10)
     connection.request("GET", "/metrics")

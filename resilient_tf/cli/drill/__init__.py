@@ -151,7 +151,12 @@ def main(args: argparse.Namespace) -> int:
     plan = _plan(args)
     if importlib.util.find_spec("tensorflow") is None:
         importlib.import_module("...runtime.compat", __name__)  # Raises, and says what to install.
-    names = list(dict.fromkeys(args.fault or SCENARIOS))
+    # Whether a script misses records without one of its workers, only the script can tell.
+    can_lose_worker = plan.script is None and plan.workers > 1
+    usual = [name for name, each in SCENARIOS.items() if can_lose_worker or not each.loses_worker]
+    names = list(dict.fromkeys(args.fault or usual))
+    if plan.workers == 1 and any(SCENARIOS[name].loses_worker for name in names):
+        args.refuse("lost-worker needs a worker besides the chief. Give --workers 2 or more.")
     sides = ["resilient"] if args.no_stock else list(_SIDES)
     plainly: Any = {"markup": False, "highlight": False, "emoji": False, "soft_wrap": True}
     progress = Console(stderr=True, quiet=args.json, **plainly)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import time
@@ -14,6 +15,8 @@ from ...runtime.compat import tf
 from ...testing import Task
 
 _BATCHES = 200_000
+_BATCHES_PER_ITEM = 20
+_QUIET_SECS = 0.5
 
 
 def spiral_loss(batch: int = 64, width: int = 32) -> Any:
@@ -54,9 +57,7 @@ def train(task: Task, protected: bool, directory: str, stop_file: str, barriers:
     """Returns how many of its batches the servers have counted twice, and how many never."""
     scaffold = None
     with tf.device(task.device_setter):
-        train_op = tf.train.MomentumOptimizer(0.05, 0.9).minimize(
-            spiral_loss(), tf.train.get_or_create_global_step()
-        )
+        train_op = _minimise(spiral_loss())
         seen = tf.get_variable(
             "seen",
             [task.cluster.num_tasks("worker"), _BATCHES],
@@ -73,14 +74,60 @@ def train(task: Task, protected: bool, directory: str, stop_file: str, barriers:
             scaffold = tf.train.Scaffold(
                 local_init_op=barrier(task, "start", tf.local_variables_initializer())
             )
+    with _open(task, protected, directory, scaffold) as sess:
+        while not sess.should_stop() and not os.path.exists(stop_file):
+            sess.run(train_op)
+        counts = np.trim_zeros(compat.unwrap(sess).run(own_row), "b")
+    return _twice_and_never(counts)
+
+
+def train_one_epoch(task: Task, protected: bool, directory: str, batches: int) -> list[int] | None:
+    """Stock's workers each have a shard, and ours share a queue. The chief returns the counts of all."""
+    items = math.ceil(batches / _BATCHES_PER_ITEM)
+
+    def read(item: Any) -> Any:
+        return tf.data.Dataset.range(item * _BATCHES_PER_ITEM, (item + 1) * _BATCHES_PER_ITEM)
+
+    with tf.device(task.device_setter):
+        if protected:
+            from ...data import elastic_dataset
+
+            dataset = elastic_dataset(range(items), read).batch(1)
+        else:
+            own_items = tf.data.Dataset.range(items).shard(task.cluster.num_tasks("worker"), task.index)
+            dataset = own_items.flat_map(read).batch(1)
+        seen = tf.Variable(tf.zeros([items * _BATCHES_PER_ITEM], tf.int32), trainable=False, name="seen")
+        number = tf.data.make_one_shot_iterator(dataset).get_next()
+        with tf.control_dependencies([number]):
+            loss = spiral_loss()
+        with tf.control_dependencies([_minimise(loss)]):
+            train_op = tf.scatter_add(seen, number, [1], use_locking=True).op
+    with _open(task, protected, directory, None) as sess:
+        with contextlib.suppress(tf.errors.OutOfRangeError):
+            while True:
+                sess.run(train_op)
+        counts, is_moving = compat.unwrap(sess).run(seen), task.is_chief and not protected
+        # On stock, the other shards may still be under way.
+        while is_moving:
+            time.sleep(_QUIET_SECS)
+            earlier, counts = counts, compat.unwrap(sess).run(seen)
+            is_moving = earlier.sum() != counts.sum()
+    return _twice_and_never(counts) if task.is_chief else None
+
+
+def _minimise(loss: Any) -> Any:
+    return tf.train.MomentumOptimizer(0.05, 0.9).minimize(loss, tf.train.get_or_create_global_step())
+
+
+def _open(task: Task, protected: bool, directory: str, scaffold: Any) -> Any:
     if protected:
         from ...frontends.monitored import ResilientMonitoredSession as open_session
     else:
         open_session = tf.train.MonitoredTrainingSession  # type: ignore[misc]
         if not task.is_chief:
             wait_for_chief(task)
-    with open_session(task.master, task.is_chief, directory, scaffold, config=own_devices(task)) as sess:
-        while not sess.should_stop() and not os.path.exists(stop_file):
-            sess.run(train_op)
-        counts = np.trim_zeros(compat.unwrap(sess).run(own_row), "b")
+    return open_session(task.master, task.is_chief, directory, scaffold, config=own_devices(task))
+
+
+def _twice_and_never(counts: Any) -> list[int]:
     return [int(np.maximum(counts - 1, 0).sum()), int((counts == 0).sum())]

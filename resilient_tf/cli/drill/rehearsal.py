@@ -34,7 +34,8 @@ class Plan:
 @dataclasses.dataclass(frozen=True)
 class Outcome:
     outcome: str
-    """`recovered`, `died`, `stalled`, or `not_struck` if the job never reached the fault's step."""
+    """`recovered`, `died`, `stalled`, `incomplete` if the epoch ended with batches missing, or `not_struck`
+    if the job never reached the fault's step."""
     steps_lost: int | None
     """None if no step was seen after the fault, so that there is nothing to count from."""
     seconds_to_recover: float | None = None
@@ -47,10 +48,10 @@ class Outcome:
     batches_skipped: int | None = None
 
 
-def _train(task: Task, *args: Any) -> list[int]:
-    from .job import train  # Here, so that only the tasks import TensorFlow.
+def _train(task: Task, function: str, *args: Any) -> Any:
+    from . import job  # Here, so that only the tasks import TensorFlow.
 
-    return train(task, *args)
+    return getattr(job, function)(task, *args)
 
 
 class Rehearsal:
@@ -89,8 +90,10 @@ class Rehearsal:
         disk = cluster.local if self._scenario.private_disks else str(cluster.shared)
         run = os.path.join(disk, "run")
         faults = [at_step(plan.step).call(self._scenario.strike)]
-        if plan.script is None:
-            args = (self._protected, run, str(self._stop_file), self._scenario.barriers)
+        if plan.script is None and self._scenario.loses_worker:
+            cluster.start(_train, ("train_one_epoch", self._protected, run, 3 * plan.step), faults=faults)
+        elif plan.script is None:
+            args = ("train", self._protected, run, str(self._stop_file), self._scenario.barriers)
             cluster.start(_train, args, faults=faults)
         else:
             script_args = [arg.replace("{train_dir}", run) for arg in plan.script_args]
@@ -113,10 +116,23 @@ class Rehearsal:
         until(lambda result: result.faults, _START_SECS + patience)
         if not cluster.result().faults:
             cluster.wait()
+        if self._scenario.loses_worker:
+            return self._follow_survivors(cluster)
         self._scenario.follow_through(cluster, patience)
         until(lambda result: all(fault.ended for fault in result.faults), _START_SECS)
         until(lambda result: _seconds_to_recover(result) is not None, patience)
         if self._protected:
+            self._finish(cluster)
+
+    def _follow_survivors(self, cluster: Cluster) -> None:
+        survivors = workers(cluster)[:-1]
+        if self._plan.script is None:
+            for task in survivors:
+                cluster.wait_for_exit(task, timeout=_START_SECS + self._plan.patience)
+        cluster.wait_until(
+            lambda: _seconds_to_recover(cluster.result()) is not None, timeout=self._plan.patience
+        )
+        if self._protected and self._plan.script is not None:
             self._finish(cluster)
 
     def _finish(self, cluster: Cluster) -> None:
@@ -140,10 +156,14 @@ class Rehearsal:
         repeated, skipped = (
             map(sum, zip(*counted)) if counted else (result.batches_repeated, result.batches_skipped)
         )
+        if self._scenario.loses_worker and not counted:
+            repeated = skipped = None  # Nobody is left to tell of that worker's input.
+        is_incomplete = self._scenario.loses_worker and skipped
         return Outcome(
-            RECOVERED,
+            "incomplete" if is_incomplete else RECOVERED,
             result.steps_lost,
             round(seconds, 3),
+            f"{skipped} batches were never trained on" if is_incomplete else "",
             batches_repeated=repeated,
             batches_skipped=skipped,
         )
@@ -169,4 +189,15 @@ class Rehearsal:
 
 
 def _seconds_to_recover(result: Result) -> float | None:
-    return max(result.faults, key=lambda fault: fault.ended or 0.0).seconds_to_recover
+    fault = max(result.faults, key=lambda fault: fault.ended or 0.0)
+    if fault.ended is not None or fault.kind != "kill":
+        return fault.seconds_to_recover
+    # Its task has not returned, so it is the others that have to step.
+    back = {
+        step.task: step.ended - fault.started for step in result.steps[::-1] if step.started > fault.started
+    }
+    others = [
+        each for name, each in result.tasks.items() if name.startswith("worker:") and name != fault.task
+    ]
+    is_back = all(each.name in back or each.status == 0 for each in others)
+    return max(back.values(), default=None) if is_back else None

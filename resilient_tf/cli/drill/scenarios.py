@@ -32,6 +32,8 @@ class Scenario:
     private_disks: bool = False
     barriers: bool = False
     may_lose_steps: bool = False
+    loses_worker: bool = False
+    """The built-in job then trains one epoch to its end, and must miss nothing."""
 
     def follow_through(self, cluster: Cluster, patience: float) -> None:
         if self.restarts_everything:
@@ -59,5 +61,10 @@ SCENARIOS = {
         "Worker restarted behind a barrier",
         lambda cluster: cluster.kill(workers(cluster)[-1], 0.5),
         barriers=True,
+    ),
+    "lost-worker": Scenario(
+        "Worker killed, never to return",
+        lambda cluster: cluster.kill(workers(cluster)[-1]),
+        loses_worker=True,
     ),
 }

@@ -81,11 +81,15 @@ def _check(recipe: Recipe, node: Any, graph: Any) -> None:
         if re.search(pattern, node.op):
             raise InputError(f"After an elastic dataset, {reason}.")
     others = [each for each in recipe.datasets_into(node) if not _paths_to_sources(recipe, each, graph)]
-    is_numbering = node.op == "ZipDataset" and all(
-        each.op == "RangeDataset" or recipe.is_endless_at(each) for each in others
-    )
-    if others and not is_numbering:
+    if others and not (node.op == "ZipDataset" and all(_only_counts(recipe, each) for each in others)):
         raise InputError(
             f"An elastic dataset is combined with another dataset ({node.op}), which every worker would "
             "read whole. Combine them in the `read` function."
         )
+
+
+def _only_counts(recipe: Recipe, node: Any) -> bool:
+    """Whether it is what `enumerate` zips with, or cannot end for another reason."""
+    if node.op == "RewriteDataset":
+        return all(_only_counts(recipe, each) for each in recipe.datasets_into(node))
+    return bool(node.op == "RangeDataset" or recipe.is_endless_at(node))
