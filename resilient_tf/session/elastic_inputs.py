@@ -53,6 +53,11 @@ class ElasticInputs:
         route = find_route(pipeline.recipe(start), pipeline.op.graph) if sources.any_exists() else None
         if route is None:
             return False
+        if pipeline.is_saved_by_script:
+            raise InputError(
+                "An iterator over an elastic dataset cannot be saved, and need not be: the queue is. "
+                "Remove make_saveable_from_iterator or CheckpointInputPipelineHook."
+            )
         key = pipeline.op, route.source
         if key in self._cursors:
             self._cursors[key].note_start(start, route, is_recovery)
@@ -103,10 +108,15 @@ class ElasticInputs:
             )
         return self._setting
 
-    def _may_wait(self) -> bool:
-        # Synchronous replicas cannot finish their items without this one.
-        state = self._state.now
-        return not (self._job.coupling.coupled or state.is_over or state.refusal)
+    def _may_wait(self, waited_secs: float) -> bool:
+        state, coupling = self._state.now, self._job.coupling
+        if state.is_over or state.refusal:
+            return False
+        # Synchronous workers may need this one for their steps, so it stays only for a dead one's items.
+        has_backups = not coupling.barriers and (coupling.gradients_needed or 0) < len(
+            self._job.topology.workers
+        )
+        return not coupling.coupled or (has_backups and waited_secs < 2 * self._shared_setting().lease_secs)
 
     def _report(self, queue: WorkQueue, survey: Survey, own_round: int, is_last: bool) -> None:
         if not self._job.plan.is_chief or not survey.holders:

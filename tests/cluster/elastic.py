@@ -75,6 +75,11 @@ def train(
                 supervisor.saver.save(sess, supervisor.save_path, step)
 
 
+def serve_without_the_last_worker(task):
+    jobs = task.cluster.as_dict()
+    tf.train.Server({**jobs, "worker": jobs["worker"][:-1]}, "ps", task.index).join()
+
+
 def start(cluster, only=None, **settings):
     if not list(cluster.shared.glob("in-*")):
         write_files(cluster.shared)

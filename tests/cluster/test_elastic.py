@@ -142,3 +142,14 @@ def test_an_item_that_fails_is_named_and_takes_no_second_worker_down(make_cluste
     assert sorted(each.status for each in ends) == [0, 1] and chief.status == 1
     for each in (chief, max(ends, key=lambda each: each.status)):
         assert re.search(r"Cannot read the item \S+/in-17\.txt\.", each.log)
+
+
+@slow
+def test_a_worker_that_the_servers_do_not_know_is_told_so(make_cluster):
+    cluster = make_cluster(ps=1)
+    elastic.write_files(cluster.shared)
+    cluster.start(elastic.train, kwargs={"pause": 0.06}, ps=elastic.serve_without_the_last_worker)
+    error = cluster.wait_for_exit("worker:1").error
+    assert "servers do not know /job:worker/task:1" in error and "add it there and restart" in error
+    finish(cluster, "worker:0")
+    assert tally(cluster) == (0, 0)

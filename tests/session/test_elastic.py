@@ -161,14 +161,25 @@ def test_an_iterator_that_turns_to_other_data_comes_back_to_its_place(master, ru
     batch = iterator.get_next()
     train_op, seen = counting(batch)
     with rtf.Supervisor(logdir=run_dir).managed_session(master) as session:
-        with contextlib.suppress(tf.errors.OutOfRangeError):
-            while True:
-                session.run(to_shared)
-                for _ in range(5):
-                    session.run(train_op)
-                session.run(to_other)
-                assert session.run(batch).tolist() == [*range(5)]
-        assert session.run(seen).tolist() == [1] * RECORDS
+        for _ in range(3):
+            session.run(to_shared)
+            for _ in range(5):
+                session.run(train_op)
+            session.run(to_other)
+            assert session.run(batch).tolist() == [*range(5)]
+        assert np.bincount(session.run(seen)).tolist() == [RECORDS - 60, 60]
+
+
+@pytest.mark.parametrize("steps", [RECORDS, RECORDS - 9])
+def test_a_loop_over_epochs_that_counts_its_steps_never_runs_out(run_dir, steps):
+    iterator = tf.data.make_initializable_iterator(shared().batch(1))
+    train_op, seen = counting(iterator.get_next())
+    with rtf.Supervisor(logdir=run_dir).prepare_or_wait_for_session(start_standard_services=False) as session:
+        for _ in range(3):
+            session.run(iterator.initializer)
+            for _ in range(steps):
+                session.run(train_op)
+        assert session.run(seen).tolist() == np.bincount(np.arange(3 * steps) % RECORDS).tolist()
 
 
 @pytest.mark.parametrize(

@@ -33,8 +33,8 @@ class Setting(NamedTuple):
     workers: int
     lease_secs: float
     store: TableStore
-    may_wait: Callable[[], bool]
-    """Whether a worker with no item should stay for those that others may hand back."""
+    may_wait: Callable[[float], bool]
+    """Whether a worker that has had no item for so long should stay for those that others may hand back."""
     report: Callable[[WorkQueue, Survey, int, bool], None]
 
 
@@ -43,6 +43,7 @@ class _Round:
     queue_id: str = ""
     number: int = 0
     has_run_out: bool = False
+    cuts: int = 0
 
 
 # These outlast a session, since a script may open one for each epoch.
@@ -68,8 +69,11 @@ class ElasticCursor:
         self._suspects = unreadable.Suspects(source)
         self._round = _rounds[source.name]
         self._pass: Pass | None = None
+        self._has_taken = False
+        """Since the script last started the iterator."""
         self._local = threading.local()
         self._lock = threading.Lock()
+        self._round.cuts = 0
         self._advance_round()
 
     @property
@@ -88,6 +92,8 @@ class ElasticCursor:
         self.start, self.route = start, route
         self.note_interruption()
         if not is_recovery:
+            self._round.cuts += self._has_taken and not self._round.has_run_out
+            self._has_taken = False
             self._advance_round()
 
     def note_interruption(self) -> None:
@@ -108,6 +114,7 @@ class ElasticCursor:
             if own is None or not own.lessee.may_train():
                 own = self._open(connection)
             own.begin()
+            self._has_taken = True
         self._local.own, self._local.is_step = own, is_step
         return True
 
@@ -149,10 +156,17 @@ class ElasticCursor:
         return has_more
 
     def hand_back(self, has_failed: bool) -> None:
-        if self._pass is not None:
-            self._pass.hand_back(has_failed)
-            if self._setting.is_chief:
-                self._look(is_last=True)
+        if self._pass is None:
+            return
+        self._pass.hand_back(has_failed)
+        if self._setting.is_chief:
+            survey = self._look(is_last=True)
+            held = sum(each.held for each in survey.holders.values())
+            unfinished = held + survey.head.returned + survey.head.set_aside
+            if unfinished and (self.has_run_out or self._pass.lessee.is_exhausted):
+                logger.warning(
+                    "The chief ends with %d items of the elastic dataset trained only in part.", unfinished
+                )
 
     def close(self) -> None:
         if self._pass is not None:
@@ -193,7 +207,7 @@ class ElasticCursor:
         def round_for(head: Head) -> int:
             return own.number if head.id == own.queue_id else head.round
 
-        membership = self._queue.join(round_for, _earlier_digests)
+        membership = self._queue.join(round_for, _earlier_digests, own.cuts)
         own.queue_id, own.number, own.has_run_out = membership.queue_id, membership.round, False
         _earlier_digests.add(digest)
         return membership
@@ -217,7 +231,11 @@ class ElasticCursor:
             if survey.head.id != membership.queue_id or self._queue.has_work(survey.head, membership.round):
                 return True
             holding = [task for task, holder in survey.holders.items() if holder.held]
-            if not holding or survey.head.round > membership.round or not self._setting.may_wait():
+            if (
+                not holding
+                or survey.head.round > membership.round
+                or not self._setting.may_wait(reminder.waited)
+            ):
                 return False
             reminder.remind(f"the last items, which {', '.join(holding)} may yet hand back")
             connection.pause(self._setting.lease_secs / _POLLS_PER_LEASE + min(reminder.waited / 20, 1.0))

@@ -11,6 +11,7 @@ from typing import Any, Callable
 
 from ...runtime import compat
 from ...runtime.compat import tf
+from .callbacks import call_python
 from .ledger import INDEX_BITS
 from .ranges import READER_NAME, FileRange
 from .source import NO_LEASE, ORDINAL_BITS, Source
@@ -88,7 +89,7 @@ def tagged_records(source: Source) -> Any:
 
     @_as_written
     def lease(pass_id: Any, ordinal: Any) -> Any:
-        values = tf.numpy_function(source.next, [pass_id, ordinal], [tf.int64, tf.int64, tf.bool, *dtypes])
+        values = call_python(source.next, [pass_id, ordinal], [tf.int64, tf.int64, tf.bool, *dtypes])
         for value, shape in zip(values, [[], [], [None], *shapes]):
             value.set_shape(shape)
         return tuple(values)
@@ -146,7 +147,7 @@ def _unpacking(function: Callable[..., Any]) -> Callable[[Any], Any]:
 
 
 def _scalar(function: Callable[..., Any], arguments: list[Any], dtype: Any) -> Any:
-    value = tf.numpy_function(function, arguments, dtype)
+    value = call_python(function, arguments, dtype)
     value.set_shape([])
     return value
 

@@ -44,6 +44,8 @@ class Head:
     id: str = dataclasses.field(default_factory=lambda: secrets.token_hex(8))
     round: int = 0
     """Each time that the input runs out and the script starts it again, the queue has all epochs anew."""
+    cuts: int = 0
+    """So it has when the script starts the input again before its end, but then no round ends."""
     next: int = 0
     returned: int = 0
     """The height of the stack of items that were handed back."""
@@ -112,7 +114,7 @@ class WorkQueue:
         self._head, self._roster = self._key("head"), self._key("roster")
         self._known_tasks: list[str] = []
 
-    def join(self, round_for: Callable[[Head], int], earlier_digests: set[str]) -> Membership:
+    def join(self, round_for: Callable[[Head], int], earlier_digests: set[str], cuts: int = 0) -> Membership:
         """What this task held before, in this process or another, goes back first."""
         token = secrets.token_hex(8)
 
@@ -125,7 +127,10 @@ class WorkQueue:
             step.put(self._key("holder", self.task), dataclasses.replace(holder, token=token, load=step.load))
             head = self._head_in(step)
             own_round = round_for(head)
-            step.put(self._head, dataclasses.replace(head, round=max(head.round, own_round)))
+            step.put(
+                self._head,
+                dataclasses.replace(head, round=max(head.round, own_round), cuts=max(head.cuts, cuts)),
+            )
             return Membership(token, head.id, own_round), has_changed
 
         membership, has_changed = self._transact(change, self._latest, self._roster, self._head)
@@ -204,14 +209,14 @@ class WorkQueue:
         if self.items.per_round is None:
             return None
         return (
-            (max(head.round, own_round) + 1) * self.items.per_round
+            (max(head.round, own_round) + head.cuts + 1) * self.items.per_round
             - head.next
             + head.returned
             + head.set_aside
         )
 
     def _has_new(self, head: Head, own_round: int) -> bool:
-        return self.items.per_round is None or head.next < (own_round + 1) * self.items.per_round
+        return self.items.per_round is None or head.next < (own_round + head.cuts + 1) * self.items.per_round
 
     def _key(self, kind: str, which: object = "") -> int:
         return Count.QUEUE.key(self.name, f"{kind} {which}")

@@ -11,6 +11,7 @@ import numpy as np
 
 from ...runtime import compat
 from ...runtime.compat import tf
+from .callbacks import call_python
 from .items import files_matching, is_whole
 
 READER_NAME = "resilient_tf_range"
@@ -67,7 +68,7 @@ def _records(read_chunk: _Chunk, path: Any, start: Any, end: Any) -> Any:
 
     @as_written
     def step(offset: Any, chunk: Any) -> Any:
-        records, following = tf.numpy_function(
+        records, following = call_python(
             read, [path, offset, chunk, end], [tf.string, tf.int64], name=READER_NAME
         )
         return tf.reshape(following, []), tf.reshape(records, [-1])
