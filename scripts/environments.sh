@@ -62,7 +62,7 @@ recent_pythons="3.11 3.12 3.13 3.10"
 tensorflow_environment() {
   local addons="tensorflow-recommenders-addons==0.7.2; sys_platform == 'linux' and platform_machine == 'x86_64'"
   case $1 in
-    newest) environment newest "$recent_pythons" install_beside tensorflow tensorboard ;;
+    newest) environment newest "$recent_pythons" install_beside tensorflow tensorboard pyarrow ;;
     2.15) environment 2.15 "3.11 3.10 3.9" install_beside "tensorflow==2.15.*" "$addons" ;;
     1.15) environment 1.15 "3.7" install_beside "tensorflow==1.15.5" "protobuf<3.21" ;;
     *) echo "There is no TensorFlow '$1' to choose. The choices are newest, 2.15 and 1.15." >&2; return 2 ;;
@@ -71,4 +71,13 @@ tensorflow_environment() {
 
 emulator_environment() {
   environment emulators "$recent_pythons" install_packages gcp-storage-emulator "moto[server]"
+}
+
+# minio_server: prints the path of a real S3 server from conda-forge, or nothing if it cannot be had.
+minio_server() {
+  local program=$root/.venv-minio/bin/minio
+  if [[ ! -x $program ]] && command -v micromamba >/dev/null; then
+    micromamba create -q -y -p "$root/.venv-minio" -c conda-forge minio-server >&2 || true
+  fi
+  if [[ -x $program ]]; then echo "$program"; fi
 }

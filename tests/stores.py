@@ -122,8 +122,12 @@ class BucketUrl(str):
 def _bucket_url(scheme, request, monkeypatch):
     if scheme not in _endpoints:
         _endpoints[scheme] = _start_emulator(scheme, request.config)
+    return url_at(scheme, _endpoints[scheme], monkeypatch)
+
+
+def url_at(scheme, endpoint, monkeypatch):
     url = BucketUrl(f"{scheme}://{BUCKET}/{uuid.uuid4().hex[:8]}")
-    url.endpoint = _endpoints[scheme]
+    url.endpoint = endpoint
     url.env = _environment(scheme, url.endpoint)
     url.storage_options = _storage_options(scheme, url.endpoint)
     for name, value in url.env.items():

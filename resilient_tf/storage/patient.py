@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
-import errno
-import re
 import socket
 import threading
 from concurrent import futures
@@ -14,79 +11,20 @@ from ..calls import Call
 from ..errors import CheckpointDirUnreachableError, RecoveryFailedError
 from ..log import Reminder, one_line
 from ..policy import RetryPolicy, also_retried, retry
-from .base import Check, Listing, Store, TransferError
+from .base import Check, Listing, Store
 from .redaction import fit_to_show, redact
 from .resolver import is_url, scheme_of
 from .stores import open_store
+from .verdicts import advice, will_pass
 
 T = TypeVar("T")
 
-_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_LASTING = (*_FULL, errno.EROFS, errno.EINVAL, errno.ENAMETOOLONG, errno.ELOOP)
-_PASSING = (errno.EBUSY, errno.EAGAIN, errno.ESTALE, errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH)
-_WRONG_KIND = (FileNotFoundError, FileExistsError, NotADirectoryError, IsADirectoryError)
-# By name, since the libraries behind the back ends are optional.
-_PASSING_CLASSES = re.compile(
-    r"Connect|Timeout|Transport|Proxy|Payload|Checksum|HTTPClientError|IncompleteRead|Disconnected"
-)
 _TRIES_FOR_A_STRANGE_ERROR = 3
 _POLL_SECS = 0.05
 
 
 class OutageError(CheckpointDirUnreachableError):
     """The store did not come back in time."""
-
-
-def _status(error: BaseException) -> int | None:
-    """The HTTP status, wherever gcsfs, aiohttp or botocore keeps it."""
-    for each in (error, error.__cause__):
-        response = getattr(each, "response", None)
-        if isinstance(response, dict):
-            if response.get("Error", {}).get("Code") == "RequestTimeout":
-                return 408
-            return response.get("ResponseMetadata", {}).get("HTTPStatusCode")
-        for name in ("status", "code"):
-            if isinstance(vars(each).get(name) if each else None, int):
-                return int(getattr(each, name))
-    return None
-
-
-def _is_denied(error: BaseException) -> bool:
-    return (
-        isinstance(error, PermissionError)
-        or str(error).startswith("Forbidden")
-        or _status(error) in (401, 403)
-    )
-
-
-def will_pass(error: BaseException) -> bool | None:
-    """Whether waiting helps. None if the error does not tell."""
-    status = _status(error)
-    if status is not None and status >= 400:
-        return status in (408, 429) or (status >= 500 and status != 501)
-    if _is_denied(error) or isinstance(error, _WRONG_KIND) or getattr(error, "errno", None) in _LASTING:
-        return False
-    if (
-        isinstance(error, (TransferError, asyncio.TimeoutError, socket.timeout, socket.gaierror))
-        or getattr(error, "errno", None) in _PASSING
-        or any(_PASSING_CLASSES.search(kind.__name__) for kind in type(error).__mro__)
-    ):
-        return True
-    return False if isinstance(error, (ValueError, TypeError, NotImplementedError, ImportError)) else None
-
-
-def _advice(error: BaseException) -> str:
-    if _is_denied(error):
-        return "Access is denied: give this task's account the right to read, write and delete there."
-    if getattr(error, "errno", None) in _FULL:
-        return "The disk is full: free some space, or keep fewer checkpoints."
-    if isinstance(error, TypeError):
-        return "Check the storage options against the installed back end."
-    if will_pass(error):
-        return "Check the store and the network, or raise RESILIENT_TF_GIVE_UP_AFTER_SECS."
-    return (
-        "Check that the bucket or disk exists and can be written, or set RESILIENT_TF_ROOT to one that can."
-    )
 
 
 class PatientStore(Store):
@@ -190,5 +128,5 @@ class PatientStore(Store):
         shown = fit_to_show(cause)
         kind = OutageError if will_pass(cause) else CheckpointDirUnreachableError
         raise kind(
-            f"Cannot {what} from {socket.gethostname()} ({one_line(shown)}). {_advice(cause)}"
+            f"Cannot {what} from {socket.gethostname()} ({one_line(shown)}). {advice(cause)}"
         ) from shown

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 from typing import Any, Mapping
 
@@ -34,16 +35,23 @@ def open_store(
     # fsspec reads its configuration on import, and plain directories do without it.
     import fsspec
 
-    from .remote import BucketStore, FsspecStore
+    from .buckets import GcsStore, S3Store
+    from .remote import FsspecStore, HdfsStore
 
     scheme = scheme_of(place)
     for options in (storage_options, fsspec.config.conf):
         remember_secrets(options or {})
     try:
         back_end = fsspec.get_filesystem_class(scheme)
+        if back_end.__module__.endswith(".arrow"):
+            importlib.import_module(
+                "pyarrow"
+            )  # Recent releases of fsspec would miss it only at the first call.
     except (ImportError, ValueError) as error:
         raise UnknownSchemeError(f"Cannot open {redact(place)}. {_how_to_install(scheme, error)}") from error
-    kind = BucketStore if scheme in _BUCKET_PACKAGES and back_end.async_impl else FsspecStore
+    kind: type[FsspecStore] = HdfsStore if scheme in ("hdfs", "arrow_hdfs") else FsspecStore
+    if scheme in _BUCKET_PACKAGES and back_end.async_impl:
+        kind = GcsStore if _BUCKET_PACKAGES[scheme] == "gcsfs" else S3Store
     return kind(place, storage_options or {}, deadline_secs)
 
 

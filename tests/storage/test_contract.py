@@ -9,6 +9,17 @@ from resilient_tf.storage.stores import open_store
 from tests.stores import BareFileSystem
 
 
+@pytest.fixture(
+    params=["local", "bare", "gcs", *(pytest.param(each, marks=pytest.mark.slow) for each in ("s3", "minio"))]
+)
+def any_url(request, tmp_path):
+    return (
+        str(tmp_path / "record")
+        if request.param == "local"
+        else request.getfixturevalue(f"{request.param}_url")
+    )
+
+
 @pytest.fixture
 def store(any_url):
     return open_store(any_url)

@@ -11,8 +11,9 @@ from ...log import logger, one_line
 from ...policy import RetryPolicy
 from ...storage.base import Store
 from ...storage.deadline import Deadline
-from ...storage.patient import PatientStore, will_pass
+from ...storage.patient import PatientStore
 from ...storage.redaction import fit_to_show, redact
+from ...storage.verdicts import will_pass
 from .catalog import Catalog
 from .scratch import Scratch
 from .sync import Fetching, Sync

@@ -17,9 +17,9 @@ from typing import Callable, Collection, Iterator
 from ...log import logger
 from ...storage.base import Entry, Store, replacing
 from ...storage.local import LocalStore
-from ...storage.patient import will_pass
 from ...storage.redaction import redact
 from ...storage.resolver import is_shared_folder
+from ...storage.verdicts import will_pass
 from .ledger import BusyError, Ledger, version
 from .names import DEFAULT_STATE_FILE, META, SET_ASIDE, bundle_of, new_set_aside_folder, owner_of
 from .notes import COPY, OWNER, unchanged_copies
