@@ -27,6 +27,10 @@ class InitTimeoutError(ResilientError):
     """A session could not start, because a task or a variable that it needs never came."""
 
 
+class GraphMismatchError(InitTimeoutError):
+    """That variable will never come, however often the task starts. Catch it as its base."""
+
+
 class InputError(ResilientError):
     """An elastic dataset cannot be shared as it is: the workers disagree, or a stage would drop records."""
 

@@ -71,6 +71,7 @@ class Options:
         self._require("keep_input_position", bool, "True or False", optional=False)
         self._require("snapshot_budget", (int, float), "a share from 0 to 1", lambda x: 0 <= x <= 1, False)
         self._require("spool_dir", str, "a local path", lambda path: "://" not in path)
+        object.__setattr__(self, "spool_dir", self.spool_dir and os.path.expanduser(self.spool_dir))
         self._require("spool_max_bytes", int, "zero or more bytes", lambda size: size >= 0)
         self._require("storage_options", Mapping, "a dict")
         self._require("prometheus_port", int, "a port from 1 to 65535", lambda port: 0 < port < 65536)

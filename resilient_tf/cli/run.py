@@ -13,17 +13,17 @@ import threading
 import traceback
 
 from .. import environment
-from ..errors import InitTimeoutError, RecoveryFailedError
+from ..errors import GraphMismatchError, InitTimeoutError, RecoveryFailedError
 from ..frontends import install
 from ..log import logger
 from ..options import Options
 from ..runtime import exit_handlers, preemption
 from ..runtime.process import process
+from ..storage.patient import OutageError
 from ..storage.resolver import resolve
+from .restarts import GAVE_UP, Restarter
 
-GAVE_UP = 138
-"""Schedulers such as Kubeflow's retry a task that exits with this."""
-_GIVING_UP = (RecoveryFailedError, InitTimeoutError)
+_GIVING_UP = (RecoveryFailedError, InitTimeoutError, OutageError)
 _EXIT_SECS = 10.0
 _FETCH_SECS = 60.0
 # Only saves time: a parameter server that is not recognised gets files that it does not need.
@@ -34,6 +34,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-m", dest="is_module", action="store_true", help="SCRIPT names a module, as in python -m"
     )
+    parser.add_argument(
+        "--restarts",
+        type=int,
+        default=0,
+        metavar="N",
+        help="start the script again, up to N times, after a crash, a kill or giving up on a fault",
+    )
     parser.add_argument("words", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS ...]")
     parser.set_defaults(refuse=parser.error)
 
@@ -42,6 +49,12 @@ def main(args: argparse.Namespace) -> int:
     words = args.words[1:] if args.words[:1] == ["--"] else args.words
     if not words:
         args.refuse("give the script to run, such as: resilient-tf run train.py --steps=100")
+    if args.restarts < 0:
+        args.refuse("--restarts must be 0 or more.")
+    if args.restarts:
+        package = __name__.partition(".")[0]
+        command = [sys.executable, "-m", package, "run", *["-m"] * args.is_module, "--", *words]
+        return Restarter(command, args.restarts).run()
     script = words[0]
     sys.argv[:] = words
     sys.path[0] = os.getcwd() if args.is_module else os.path.dirname(os.path.realpath(script))
@@ -127,7 +140,7 @@ def _wind_up(error: BaseException | None, protected: bool) -> Exception | None:
 
 def _wants_restart(error: BaseException | None) -> bool:
     if isinstance(error, _GIVING_UP):
-        return True
+        return not isinstance(error, GraphMismatchError)
     if error is None or "tensorflow" not in sys.modules or not process.is_under_run:
         return False
     from ..frontends.unprotected import has_lost_its_cluster

@@ -6,7 +6,7 @@ import threading
 from typing import Any, Callable, Iterable
 
 from ..cluster.marker_store import MarkerStore
-from ..errors import InitTimeoutError
+from ..errors import GraphMismatchError, InitTimeoutError
 from ..log import Reminder, Warnings
 from ..recovery import contract
 from ..recovery.state import Outcome, Phase, SharedState
@@ -212,7 +212,7 @@ class LocalSetUp:
                 missing, job.profile.contract, self._markers.read_contract(connection)
             )
             if hopeless and reminder.waited > min(_GRAPH_MISMATCH_SECS, patience.limit(has_started)):
-                raise InitTimeoutError(
+                raise GraphMismatchError(
                     f"The chief is training, but the graph of {job.where} differs from its graph, so nobody "
                     f"initialises {'; '.join(hopeless[:10])}. Give each global variable the same name and "
                     "device on every task, or make it a local variable."

@@ -37,7 +37,17 @@ def test_the_script_sees_its_usual_world(run, tmp_path, words):
     assert ended.returncode == 7
 
 
-@pytest.mark.parametrize(("error", "status"), [("ValueError", 1), ("rtf.errors.RecoveryFailedError", 138)])
+@pytest.mark.parametrize(
+    ("error", "status"),
+    [
+        ("ValueError", 1),
+        ("rtf.errors.RecoveryFailedError", 138),
+        ("rtf.errors.InitTimeoutError", 138),
+        ("rtf.errors.GraphMismatchError", 1),
+        ("rtf.storage.patient.OutageError", 138),
+        ("rtf.errors.CheckpointDirUnreachableError", 1),
+    ],
+)
 def test_an_error_prints_only_the_scripts_frames(run, error, status):
     ended = run(f"import resilient_tf as rtf\nraise {error}('boom')", "job.py")
     assert ended.returncode == status

@@ -81,3 +81,9 @@ def test_a_misspelt_variable_gets_the_likely_name(caplog):
 
 def test_credentials_stay_out_of_the_repr():
     assert "hunter2" not in repr(rtf.Options(storage_options={"token": "hunter2"}))
+
+
+def test_a_tilde_in_the_spools_path_is_the_home_directory(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("RESILIENT_TF_SPOOL_DIR", "~/spool")
+    assert rtf.Options().spool_dir == str(tmp_path / "spool")
