@@ -11,9 +11,11 @@ from pathlib import Path
 from typing import Any, Callable, Iterable, Mapping, Sequence
 
 from .director import Director
-from .faults import LINK_FAULTS, Fault, check_settings
+from .faults import HOST_FAULTS, LINK_FAULTS, Fault, check_settings
+from .hosts import Bridge, Host, why_unavailable
 from .machines import Machine, Machines
 from .network import Network, Proxy
+from .process import Process
 from .programs import Function, Script, serve
 from .results import Result, TaskResult
 
@@ -35,6 +37,8 @@ class Cluster:
         watch_steps: Record steps, which schedules, `wait_for_step` and the costs of faults need.
         setup: A top-level function that each process calls before its program.
         directory: Where disks and logs go, to be kept. The default is temporary.
+        separate_hosts: Give each task a network namespace, a name, an address and a private disk, which
+            unplug, partition and replace need. It takes root, and there are no proxies.
     """
 
     def __init__(
@@ -49,6 +53,7 @@ class Cluster:
         watch_steps: bool = True,
         setup: Callable[[], None] | None = None,
         directory: str | os.PathLike[str] | None = None,
+        separate_hosts: bool = False,
     ) -> None:
         sizes = {"ps": ps, "worker": workers, **(other_jobs or {})}
         for job, size in sizes.items():
@@ -56,12 +61,16 @@ class Cluster:
                 raise ValueError(f"The job {job!r} has the size {size!r}. Give zero or more tasks.")
         if sum(sizes.values()) == sizes["ps"]:
             raise ValueError("The cluster has no worker. Give it at least one.")
+        if separate_hosts and why_unavailable():
+            raise OSError(why_unavailable())
+        self._cures: list[tuple[str, str, Callable[[], None]]] = []
+        """The kind, the task and the undoing of each freeze, unplugging and partition that lasts."""
         self._env, self._setup, self._watch_steps = dict(env or {}), setup, watch_steps
         self._temporary, self._closed = directory is None, False
         self.directory = Path(directory or tempfile.mkdtemp(prefix="resilient-tf-cluster-")).resolve()
         self.shared = self.directory / "shared"
         self.shared.mkdir(parents=True, exist_ok=True)
-        self._machines = Machines(sizes, self.directory, private_disks, proxies, watch_steps)
+        self._machines = Machines(sizes, self.directory, private_disks, proxies, watch_steps, separate_hosts)
         self._director = Director(self._machines, lambda fault: fault.fire(self))
         self.tasks = [machine.name for machine in self._machines.all]
         self.local = self._machines.chief.disk.seen_as
@@ -131,9 +140,8 @@ class Cluster:
         with self._director.lock:
             self._director.follow_ups.clear()
             for machine in self._machines.all:
-                self._end(machine)
-                if machine.proxy:
-                    self.heal(machine.name)
+                self._end(machine.processes)
+                self.heal(machine.name)
 
     def close(self) -> None:
         if not self._closed:
@@ -230,7 +238,7 @@ class Cluster:
         """Sends SIGKILL and waits for the end. The task starts again `restart_after` seconds later."""
         with self._director.lock:
             self._strike("kill", task, signal.SIGKILL, restart_after)
-            self._end(self._machines[task])
+            self._end(self._machines[task].processes[-1:])
 
     def terminate(self, task: str, restart_after: float | None = None) -> None:
         """Sends SIGTERM. The task starts again `restart_after` seconds after it has exited."""
@@ -268,10 +276,45 @@ class Cluster:
         check_settings(bytes_per_sec=bytes_per_sec)
         self._damage("throttle", task, seconds, bytes_per_sec)
 
+    def freeze(self, task: str, seconds: float | None = None) -> None:
+        """Stops the task's process for `seconds` (None: until `heal`). Its host still takes connections."""
+        self._director.poll()
+        process = self._running(task).processes[-1]
+        self._impair(
+            "freeze",
+            task,
+            seconds,
+            lambda is_well: process.send(signal.SIGCONT if is_well else signal.SIGSTOP),
+        )
+
+    def unplug(self, task: str, seconds: float | None = None) -> None:
+        """Takes the task's host off the network, with no word to anyone. Its process runs on."""
+        bridge, host = self._host(task)
+        self._impair("unplug", task, seconds, lambda is_well: bridge.plug(host, is_well))
+
+    def partition(self, task: str, other: str, seconds: float | None = None) -> None:
+        """Drops all packets between two tasks. Both still reach the others."""
+        (bridge, first), (_, second) = self._host(task), self._host(other)
+        self._impair("partition", task, seconds, lambda is_well: bridge.connect(first, second, is_well))
+
+    def replace(self, task: str) -> None:
+        """Starts the task on a new host with the same name, another address and an empty disk.
+
+        The old host stays as it is, so kill, freeze or unplug it first. `heal` brings it back.
+        """
+        self._host(task)
+        with self._director.lock:
+            self._director.poll()
+            self._machines[task].move()
+            self._machines.launch(self._machines[task])
+            self._director.end_outages(task, "kill", "terminate", "freeze", "unplug")
+
     def heal(self, task: str) -> None:
-        """Ends the resets, the silence and the throttle."""
-        for kind in LINK_FAULTS:
+        """Ends the task's resets, silence, throttle, freeze, unplugging and partitions."""
+        for kind in LINK_FAULTS if self._machines[task].proxy else ():
             self._heal(kind, task)
+        for kind in {kind for kind, struck, _ in self._cures if struck == task}:
+            self._cure(kind, task)
 
     def wipe(self, task: str) -> None:
         """Empties the task's disk."""
@@ -285,11 +328,13 @@ class Cluster:
             if not self._watch_steps:
                 raise ValueError(f"{fault} needs a Cluster with watch_steps=True.")
             if fault.task is not None:
-                (self._link if fault.kind in LINK_FAULTS else self._machines.__getitem__)(fault.task)
+                self._machines[fault.task]
+                if fault.kind in (*LINK_FAULTS, *HOST_FAULTS):
+                    (self._link if fault.kind in LINK_FAULTS else self._host)(fault.task)
         return faults
 
     def _working(self, machines: Sequence[Machine] | None = None) -> bool:
-        returning = {each.task for each in self._director.follow_ups if each.kind not in LINK_FAULTS}
+        returning = {each.task for each in self._director.follow_ups if each.kind in ("kill", "terminate")}
         return any(each.running or each.name in returning for each in machines or self._machines.workers)
 
     def _wait(self, condition: Callable[[], Any], what: str, timeout: float, check: bool) -> Any:
@@ -308,12 +353,13 @@ class Cluster:
             raise self._director.error(f"{task} is not running, so the fault cannot strike it.")
         return self._machines[task]
 
-    def _end(self, machine: Machine) -> None:
-        while machine.running:
-            machine.processes[-1].exit_expected = True
-            machine.processes[-1].send(signal.SIGKILL)
-            time.sleep(0.002)
-            self._director.poll()
+    def _end(self, processes: Sequence[Process]) -> None:
+        for process in processes:
+            while process.running:
+                process.exit_expected = True
+                process.send(signal.SIGKILL)
+                time.sleep(0.002)
+                self._director.poll()
 
     def _strike(self, kind: str, task: str, number: int, restart_after: float | None) -> None:
         check_settings(restart_after=restart_after)
@@ -333,7 +379,7 @@ class Cluster:
     def _link(self, task: str) -> tuple[Network, Proxy]:
         network, proxy = self._machines.network, self._machines[task].proxy
         if network is None or proxy is None:
-            raise ValueError("A fault on a link needs a Cluster with proxies=True.")
+            raise ValueError("A fault on a link needs a Cluster with proxies=True, and no separate hosts.")
         return network, proxy
 
     def _damage(self, kind: str, task: str, seconds: float | None, *settings: Any) -> None:
@@ -356,3 +402,28 @@ class Cluster:
         with self._director.lock:
             self._director.end_outages(task, kind)
             network.apply(proxy.heal, kind)
+
+    def _host(self, task: str) -> tuple[Bridge, Host]:
+        bridge, host = self._machines.bridge, self._machines[task].host
+        if bridge is None or host is None:
+            raise ValueError("A fault of a host needs a Cluster with separate_hosts=True.")
+        return bridge, host
+
+    def _impair(self, kind: str, task: str, seconds: float | None, set_well: Callable[[bool], None]) -> None:
+        check_settings(seconds=seconds)
+        with self._director.lock:
+            set_well(False)
+            self._cures.append((kind, task, lambda: set_well(True)))
+            self._director.begin_outage(kind, task)
+            if seconds is not None:
+                end = time.monotonic() + seconds
+                self._director.follow_up(
+                    kind, task, lambda: time.monotonic() >= end, lambda: self._cure(kind, task)
+                )
+
+    def _cure(self, kind: str, task: str) -> None:
+        with self._director.lock:
+            self._director.end_outages(task, kind)
+            for cure in [each for each in self._cures if each[:2] == (kind, task)]:
+                self._cures.remove(cure)
+                cure[2]()

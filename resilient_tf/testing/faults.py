@@ -9,6 +9,7 @@ from typing import Any, Callable
 from ..policy import check_duration
 
 LINK_FAULTS = ("reset", "silence", "throttle")
+HOST_FAULTS = ("unplug", "partition", "replace")
 
 
 def check_settings(**settings: float | None) -> None:
@@ -62,6 +63,18 @@ class at_step:
     def throttle(self, task: str, bytes_per_sec: float, seconds: float | None = None) -> Fault:
         return self._fault("throttle", task, bytes_per_sec=bytes_per_sec, seconds=seconds)
 
+    def freeze(self, task: str, seconds: float | None = None) -> Fault:
+        return self._fault("freeze", task, seconds=seconds)
+
+    def unplug(self, task: str, seconds: float | None = None) -> Fault:
+        return self._fault("unplug", task, seconds=seconds)
+
+    def partition(self, task: str, other: str, seconds: float | None = None) -> Fault:
+        return self._fault("partition", task, other=other, seconds=seconds)
+
+    def replace(self, task: str) -> Fault:
+        return self._fault("replace", task)
+
     def heal(self, task: str) -> Fault:
         return self._fault("heal", task)
 
@@ -73,7 +86,9 @@ class at_step:
         return Fault(self._step, "call", None, function)
 
     def _fault(self, kind: str, task: str, **settings: Any) -> Fault:
-        check_settings(**{name: value for name, value in settings.items() if name != "stay_dead"})
+        check_settings(
+            **{name: value for name, value in settings.items() if name not in ("stay_dead", "other")}
+        )
         return Fault(self._step, kind, task, lambda cluster: getattr(cluster, kind)(task, **settings))
 
     def __getattr__(self, name: str) -> Any:

@@ -14,6 +14,7 @@ from typing import Callable
 from .. import events, telemetry
 from ..log import one_line
 from .disks import Disk
+from .hosts import Host
 from .journal import Gate, Journal
 from .programs import Function, Place, Script
 
@@ -32,6 +33,7 @@ class Launch:
     gate_path: str | None
     """None leaves the steps unwatched."""
     setup: Callable[[], None] | None
+    host: Host | None
 
     def become_task(self) -> None:
         self._redirect_output()
@@ -44,6 +46,8 @@ class Launch:
         _reread_fsspec_settings()
         sys.path[:] = self.import_path
         sys.modules["numpy"].random.seed()
+        if self.host:
+            self.host.enter()
         self.disk.enter()
         journal = Journal(self.journal_path)
         telemetry.process_sinks.append(functools.partial(self._note_batches, journal))

@@ -15,6 +15,8 @@ from typing import Any
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NO_NEW_PRIVS = 38
 _CLONE_NEWNS = 0x20000
+_CLONE_NEWUTS = 0x4000000
+_CLONE_NEWNET = 0x40000000
 _CLONE_NEWUSER = 0x10000000
 _MS_BIND = 0x1000
 _MS_REC = 0x4000
@@ -37,6 +39,14 @@ def _call(name: str, *args: Any) -> int:
 
 def die_with_parent() -> None:
     _call("prctl", _PR_SET_PDEATHSIG, int(signal.SIGKILL))
+
+
+def join_network(pid: int, host_name: str) -> None:
+    """Moves this process into another's network namespace, under a host name of its own."""
+    with open(f"/proc/{pid}/ns/net") as namespace:
+        _call("setns", namespace.fileno(), _CLONE_NEWNET)
+    _call("unshare", _CLONE_NEWUTS)
+    _call("sethostname", host_name.encode(), len(host_name))
 
 
 def mount_privately(source: str, target: str) -> None:

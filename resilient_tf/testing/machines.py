@@ -9,6 +9,7 @@ from typing import Callable, Mapping
 
 from .disks import make_disk
 from .forkserver import import_path
+from .hosts import PORT, Bridge
 from .journal import Gate
 from .launch import Launch
 from .network import HOST, Network, reserve_port
@@ -18,9 +19,19 @@ from .results import Step, TaskResult
 
 
 class Machine:
-    def __init__(self, job: str, index: int, directory: Path, private: bool, network: Network | None) -> None:
+    def __init__(
+        self,
+        job: str,
+        index: int,
+        directory: Path,
+        private: bool,
+        network: Network | None,
+        bridge: Bridge | None,
+    ) -> None:
         self.job, self.index, self.name = job, index, f"{job}:{index}"
         self.disk = make_disk(directory, f"{job}-{index}", private)
+        self.host = bridge.add(f"{job}-{index}") if bridge else None
+        self._directory, self._bridge = directory, bridge
         self._holder = reserve_port()
         self.port: int = self._holder.getsockname()[1]
         self._network = network
@@ -36,7 +47,17 @@ class Machine:
 
     def address(self, seen_by: Machine | None = None) -> str:
         """A server listens on the port that it finds under its own name, so only the others see the proxy."""
+        if self.host:
+            return f"{self.host.name}:{PORT}"
         return f"{HOST}:{self.proxy.port if self.proxy and seen_by is not self else self.port}"
+
+    def move(self) -> None:
+        """To a new host of the same name, with an empty disk. A process on the old one stays there."""
+        assert self._bridge is not None and self.host is not None
+        self.host = self._bridge.add(self.host.name)
+        self.disk = make_disk(self._directory, f"{self.host.name}-at-{self.host.address}", True)
+        for process in self.processes[-1:]:
+            process.exit_expected = True
 
     def start(self, launch: Launch) -> None:
         self.processes.append(Process(self.name, launch))
@@ -44,10 +65,9 @@ class Machine:
             self._network.apply(self.proxy.expect_target)
 
     def poll(self) -> list[Step]:
-        if not self.running:
-            return []
-        steps = self.processes[-1].poll()
-        if not self.running and self._network and self.proxy:
+        was_running = self.running
+        steps = [step for process in self.processes if process.running for step in process.poll()]
+        if was_running and not self.running and self._network and self.proxy:
             self._network.apply(self.proxy.lose_target)
         return steps
 
@@ -72,16 +92,23 @@ class Machine:
 
 class Machines:
     def __init__(
-        self, sizes: Mapping[str, int], directory: Path, private_disks: bool, proxies: bool, watch_steps: bool
+        self,
+        sizes: Mapping[str, int],
+        directory: Path,
+        private_disks: bool,
+        proxies: bool,
+        watch_steps: bool,
+        separate_hosts: bool,
     ) -> None:
         self._logs = directory / "logs"
         self._logs.mkdir(exist_ok=True)
         self._watch_steps = watch_steps
         self.gate = Gate(str(self._logs / "gate"))
         self.gate.hold_at(None)
-        self.network = Network() if proxies else None
+        self.network = Network() if proxies and not separate_hosts else None
+        self.bridge = Bridge(directory) if separate_hosts else None
         self.all = [
-            Machine(job, index, directory, private_disks, self.network)
+            Machine(job, index, directory, private_disks or separate_hosts, self.network, self.bridge)
             for job, size in sizes.items()
             for index in range(size)
         ]
@@ -127,12 +154,15 @@ class Machines:
             journal_path=str(Path(log_path).with_suffix(".jsonl")),
             gate_path=self.gate.path if self._watch_steps else None,
             setup=machine.setup,
+            host=machine.host,
         )
         machine.start(launch)
 
     def close(self) -> None:
         if self.network:
             self.network.close()
+        if self.bridge:
+            self.bridge.close()
         for machine in self.all:
             machine.close()
         self.gate.close()
