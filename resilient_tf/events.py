@@ -16,9 +16,14 @@ RECOVERY = "recovery"
 PROGRESS = "progress"
 INPUT = "input"
 QUEUE = "queue"
+OUTAGE = "outage"
+ABSENCE = "absence"
 CHECKPOINT = "checkpoint"
 SAVE_FAILED = "save_failed"
 END = "end"
+
+ENDED = "ended"
+"""The action of the last event of an outage or an absence."""
 
 _PROMPT_SECS = 0.05
 _LAST_EVENT_SECS = 10.0
@@ -29,7 +34,8 @@ class Event:
     """One thing that happened. A field that does not apply to the kind keeps its default."""
 
     kind: str
-    """`start`, `recovery`, `input`, `progress`, `queue`, `checkpoint`, `save_failed` or `end`."""
+    """`start`, `outage`, `absence`, `recovery`, `input`, `progress`, `queue`, `checkpoint`, `save_failed` or
+    `end`."""
     task: str = ""
     """The task that reports it, such as `/job:worker/task:0`."""
     time: float = dataclasses.field(default_factory=time.time)
@@ -39,7 +45,8 @@ class Event:
     """The global step afterwards, if the graph has one."""
     action: str = ""
     """For `start` and `recovery`: `initialise`, `restore`, `adopt`, `rejoin`, `regroup` or `retry`.
-    For `end`: `finished`, `interrupted`, `preempted` or `failed`."""
+    For `end`: `finished`, `interrupted`, `preempted` or `failed`. For `outage` and `absence`: `ended`, or
+    nothing while it lasts."""
     cause: str = ""
     """What went wrong, on one line."""
     where: str = ""
@@ -48,7 +55,7 @@ class Event:
     """How long it took. For a recovery, from the first sign of the fault."""
     steps_lost: int = 0
     snapshot_age_secs: float | None = None
-    """For `progress`: how much work a lost parameter server would cost now."""
+    """For `progress` and `outage`: how much work a lost parameter server would cost now."""
     batches_repeated: int | None = None
     """At most how many of this task's, for `start`, `recovery` and `input`. `None` is an unknown number.
     An `input` event tells that a position could not be reached after all."""

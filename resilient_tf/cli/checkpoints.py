@@ -20,6 +20,7 @@ from ..errors import CheckpointCorruptError, CheckpointDirUnreachableError
 from ..options import Options
 from ..policy import RetryPolicy
 from ..storage.redaction import redact
+from ..telemetry.recent import is_live
 from .wording import printable
 
 if TYPE_CHECKING:
@@ -151,6 +152,11 @@ def _roll_back(place: Place, catalog: Catalog, step: int, ask: bool) -> None:
         raise CheckpointCorruptError(f"{target.name} is damaged: {target.fault} Nothing was changed.")
     if ask and not _confirm(f"Resume {catalog.store.url} from {target.name}? Stop the job first. [y/N] "):
         raise ValueError("Nothing was changed. Answer y, or pass --yes.")
+    if is_live(catalog.store):
+        raise ValueError(
+            f"A job is training in {catalog.store.url}, and its next save would undo the rollback. "
+            "Nothing was changed. Stop the chief first."
+        )
     Publisher(catalog.store, catalog.state_file).roll_back(target.name)
     print(f"The next start resumes from {_printable(target.name)}. Nothing was deleted.", file=sys.stderr)
 

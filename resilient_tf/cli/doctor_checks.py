@@ -28,7 +28,9 @@ from ..policy import RetryPolicy
 from ..storage import resolver
 from ..storage.patient import PatientStore
 from ..storage.stores import open_store
-from .wording import size
+from ..telemetry.recent import is_stale, recent_story
+from .report_content import alerts
+from .wording import moment, size
 
 if TYPE_CHECKING:
     from ..cluster.identity import Topology
@@ -83,6 +85,7 @@ def examine(directory: str | None, jobs: Mapping[str, list[str]], timeout: float
     if usable is not None:
         finding, newest_bytes = _newest_checkpoint(usable, options)
         yield finding
+        yield from _run(usable, options)
     yield _spool(options, usable or "", newest_bytes)
     yield from _cluster(jobs, usable, timeout)
 
@@ -184,6 +187,25 @@ def _newest_checkpoint(url: str, options: Options) -> tuple[Finding, int]:
     name = os.path.basename(record.newest)
     total = sum(entry.size for entry in files if entry.name.startswith(name + "."))
     return Finding("checkpoint", OK, f"The newest is {name} ({size(total)})."), total
+
+
+def _run(url: str, options: Options) -> Iterator[Finding]:
+    try:
+        story = recent_story(PatientStore(open_store(url), options.retry))
+    except (ResilientError, ValueError, OSError) as error:
+        yield _from_error("run", error)
+        return
+    if story.first_time is None or story.state != "running":
+        return
+    if is_stale(story):
+        message = (
+            f"The run has not ended, and its chief has said nothing since {moment(story.last_time)} UTC."
+        )
+        yield Finding("run", WARNING, message, "Start the chief again, if the run is to go on.")
+        return
+    for index, alert in enumerate(alerts(story)):
+        status = PROBLEM if story.outage is not None and index == 0 else WARNING
+        yield Finding("run", status, alert, "Start that task, or mend the network.")
 
 
 def _spool(options: Options, key: str, checkpoint_bytes: int) -> Finding:

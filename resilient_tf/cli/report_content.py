@@ -41,6 +41,9 @@ def describe(url: str, story: Story, log: LogReader) -> Report:
         "fault_count": totals.faults,
         "checkpoint_count": story.saves.count,
         "failed_save_count": story.failed_save_count,
+        "away": story.away(),
+        "is_held_up": story.outage is not None,
+        "alerts": alerts(story),
         "items": story.items and story.items._asdict(),
         "garbled_lines": log.garbled_lines,
         "notes": log_notes(log),
@@ -55,6 +58,26 @@ def _fault(fault: Fault) -> dict[str, Any]:
     return {**vars(fault), "tasks": sorted(fault.tasks), "seconds_lost": fault.seconds_lost}
 
 
+def alerts(story: Story) -> list[str]:
+    """What is wrong as of the log's last event."""
+    outage, away = story.outage, story.away()
+    found = [
+        f"{_task(task)} has not answered since {moment(since)} UTC. Unless it shares an elastic dataset, "
+        "nobody trains on its input."
+        for task, since in story.absent.items()
+        if task in away and not (outage and task in outage.where.split(", "))
+    ]
+    if outage is not None:
+        age = outage.snapshot_age_secs
+        work = "the work since the last checkpoint" if age is None else f"about {duration(age)} of work"
+        found.insert(
+            0,
+            f"Training has been held up since {moment(outage.time - outage.seconds)} UTC: "
+            f"{printable(outage.cause)}. If a server has lost its state, that costs {work}.",
+        )
+    return found
+
+
 def log_notes(log: LogReader) -> list[str]:
     notes = {
         f"Log lines skipped as truncated or garbled: {log.garbled_lines:,}.": log.garbled_lines,
@@ -66,7 +89,8 @@ def log_notes(log: LogReader) -> list[str]:
 def headline(report: Report) -> str:
     state = _STATES.get(report["state"], printable(report["state"]))
     step = "" if report["step"] is None else f", at step {report['step']:,}"
-    return f"{state}{step}. From {moment(report['started'])} to {moment(report['last_event'])} UTC."
+    span = f"From {moment(report['started'])} to {moment(report['last_event'])} UTC."
+    return " ".join([f"{state}{step}.", span, *report["alerts"]])
 
 
 def figures(report: Report) -> dict[str, str]:

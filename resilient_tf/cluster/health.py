@@ -9,14 +9,14 @@ from __future__ import annotations
 import socket
 import time
 from concurrent import futures
-from typing import Callable, Collection, TypeVar
+from typing import Callable, Collection, Mapping, TypeVar
 
 from ..calls import Call, ConnectionLost
 from ..errors import RecoveryFailedError, ResilientError
 from ..log import Reminder
 from ..runtime.connection import Connection
 from .peers import Peers
-from .probe import Status
+from .probe import Probe, Status
 
 T = TypeVar("T")
 
@@ -53,7 +53,15 @@ class Stall:
 class HealthCheck:
     """Used by the health monitor's thread, and by the controller's while that one waits."""
 
-    def __init__(self, peers: Peers, task: str, give_up_after_secs: float) -> None:
+    def __init__(
+        self,
+        peers: Peers,
+        task: str,
+        give_up_after_secs: float,
+        on_away: Callable[[Mapping[str, Probe], float], None] = lambda away, waited: None,
+    ) -> None:
+        """`on_away` gets the tasks that this one waits for, and for how long it has, again and again."""
+        self._on_away = on_away
         self._peers = peers
         self._task = task
         self._give_up_after_secs = give_up_after_secs
@@ -72,15 +80,15 @@ class HealthCheck:
         Opening one earlier would leave a thread blocked in TensorFlow at each try.
         """
         reminder, missed = Reminder(3.0), set()
+        away: dict[str, Probe] = {}
         while True:
-            away = self._peers.away(
-                self._peers.probe(task for task in self._peers.needed if task not in unused)
-            )
+            _, away = self._look(unused, away)
             if not away:
                 break
             missed |= set(away)
             self._silenced |= {task for task, result in away.items() if result.status is Status.SILENT}
             reminder.remind(self._peers.describe(away))
+            self._on_away(away, reminder.waited)
             if reminder.waited >= limit_secs:
                 raise self._gave_up(error_class, self._peers.describe(away), reminder.waited)
             pause(min(0.05 + reminder.waited / 100, 0.5))
@@ -105,6 +113,7 @@ class HealthCheck:
         wait, stall = _LATE_SECS, Stall(call.started)
         healthy: Stall | None = None  # The part of it in which every task has answered.
         silent: set[str] = set()
+        away: dict[str, Probe] = {}
         while True:
             try:
                 result = call.result(wait)
@@ -124,13 +133,14 @@ class HealthCheck:
                 self._peers.cut(silent)
                 raise fault
 
-            probes = self._peers.probe(task for task in self._peers.needed if task not in unused)
-            away = self._peers.away(probes)
+            probes, away = self._look(unused, away)
             down = [task for task, each in away.items() if each.status is Status.DOWN]
             if down:
                 self._silenced |= silent
                 raise ConnectionLost("Connection refused", ", ".join(down), call.started)
             silent.update(away)
+            if away:
+                self._on_away(away, reminder.waited)
             now = time.monotonic()
             stall.look(now, self._peers.flow_bytes)
             if away or not (silent or all(each.status is Status.SERVING for each in probes.values())):
@@ -147,6 +157,21 @@ class HealthCheck:
                 raise fault
             self._remind(reminder, self._peers.describe(away), stall)
             wait = _CATCH_UP_SECS if healthy is not None and silent else 0.05 if away else _LATE_SECS
+
+    def _look(
+        self, unused: Collection[str], were_away: Collection[str]
+    ) -> tuple[dict[str, Probe], dict[str, Probe]]:
+        """The probes, and those that failed. While some tasks are away, the others are left in peace."""
+        needed = [task for task in self._peers.needed if task not in unused]
+        probes = self._peers.probe(were_away or needed)
+        away = self._peers.away(probes)
+        if were_away and not away:
+            probes.update(self._peers.probe(task for task in needed if task not in were_away))
+            unheard = {
+                task: each for task, each in probes.items() if task not in were_away and not each.present
+            }
+            away = self._peers.away(unheard) if unheard else {}
+        return probes, away
 
     def _remind(self, reminder: Reminder, away: str, stall: Stall) -> None:
         if away:

@@ -25,6 +25,8 @@ class Peers:
         self.needed = [task for task in needed if task != topology.task]
         self._own_port = None
         master_address = address_of(master)
+        self._own_addresses = topology.addresses.get(topology.task or ""), master_address
+        self._was_reached = False
         if master_address is not None:
             # This task's own address need not be reachable from inside, but its master is.
             self._addresses[topology.task or MASTER] = master_address
@@ -36,6 +38,8 @@ class Peers:
         self._patient: set[str] = set()
         self._endpoints: dict[str, set[sockets.Endpoint]] = {task: set() for task in self.needed}
         self._moved: dict[sockets.TcpConnection, int] = {}
+        self.moved: set[str] = set()
+        """The tasks whose names have come to mean another host."""
         self.flow_bytes = 0
         """The most that one of our connections moved between the last two looks, or 0 for next to nothing."""
 
@@ -74,11 +78,23 @@ class Peers:
         remote = {endpoint for task in chosen for endpoint in self._endpoints.get(task, ())}
         sockets.cut(lambda each: each.remote in remote or each.local_port == self._own_port)
 
+    def is_replaced(self) -> bool:
+        """Whether this task's address, which led to its server at an earlier call, now leads to another."""
+        listed, master = self._own_addresses
+        if listed is None or master is None or listed == master:
+            return False
+        found = [probe(each, _SHORTEST_PROBE_SECS).incarnation for each in (listed, master)]
+        self._was_reached |= all(found) and found[0] == found[1]
+        return self._was_reached and all(found) and found[0] != found[1]
+
     def _probe(self, task: str, timeout: float) -> Probe:
         result = probe(self._addresses[task], timeout)
         if result.present and task in self._endpoints:
             # Old addresses stay, since a stuck connection leads to where the task used to be.
-            self._endpoints[task] |= sockets.endpoints(*split_address(self._addresses[task]))
+            found = sockets.endpoints(*split_address(self._addresses[task]))
+            if found and self._endpoints[task] and not found & self._endpoints[task]:
+                self.moved.add(task)
+            self._endpoints[task] |= found
         if result.status is Status.SILENT and task not in self._patient:
             self._patient.add(task)
             Call(lambda: self._probe_patiently(task, timeout)).start()

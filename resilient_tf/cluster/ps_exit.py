@@ -17,6 +17,7 @@ from ..runtime.graphs import job_of
 from .identity import from_server
 from .marker_store import MarkerStore
 from .markers import Marker, View, members
+from .moves import watch_for_moves
 from .peers import Peers
 from .placement import Placement
 
@@ -39,6 +40,7 @@ def join_until_finished(server: Any) -> None:
     server.start()
     topology, master = from_server(server), tf.compat.as_str(server.target)
     assert topology.task is not None
+    watch_for_moves(topology.addresses.values())
     first = topology.tasks_of(job_of(topology.task))[0]
     here, there = _Reader(master, topology.task, topology.task), _Reader(master, topology.task, first)
     peers = Peers(topology, (), master)

@@ -99,6 +99,7 @@ def _patch(name: str) -> None:
 
 def _patch_tensorflow() -> None:
     from ..checkpoint.lookup import checkpoints_iterator, latest_checkpoint
+    from ..cluster.moves import watch_for_moves
     from ..cluster.ps_exit import join_until_finished
     from ..runtime.compat import tf
     from . import readers
@@ -120,6 +121,7 @@ def _patch_tensorflow() -> None:
     def create_and_remember(server: Any, *args: Any, **kwargs: Any) -> None:
         create(server, *args, **kwargs)
         servers.append(server)
+        watch_for_moves(each for job in server.server_def.cluster.job for each in job.tasks.values())
 
     @functools.wraps(join)
     def join_while_wanted(server: Any) -> None:

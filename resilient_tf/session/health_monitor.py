@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import Callable, TypeVar
 
-from ..calls import ConnectionLost
+from ..calls import Call, ConnectionLost
 from ..cluster.health import HealthCheck
 from ..cluster.marker_store import MarkerStore
-from ..cluster.markers import View
+from ..cluster.markers import View, members
 from ..cluster.peers import Peers
-from ..errors import ResilientError
+from ..cluster.roll_call import RollCall
+from ..errors import RecoveryFailedError, ResilientError
 from ..log import Reminder, logger
 from ..recovery.event_queue import EventQueue
 from ..recovery.state import Phase, RunState, SharedState
@@ -27,6 +28,7 @@ _HEARTBEAT_SECS = 1.0
 _COUPLED_HEARTBEAT_SECS = 0.2
 _BUSY_SECS = 0.5
 _MOST_FAILURES = 3
+_MOVE_SECS = 10.0
 
 
 class HealthMonitor:
@@ -42,7 +44,10 @@ class HealthMonitor:
     ) -> None:
         self._job, self._state, self._events, self._markers = job, state, events, markers
         self._progress, self._reporter = progress, reporter
-        self._check = HealthCheck(peers, job.task, job.options.retry.give_up_after_secs)
+        self._check = HealthCheck(peers, job.task, job.options.retry.give_up_after_secs, reporter.waiting)
+        self._roll_call = RollCall(job.topology.addresses, reporter.absence)
+        self._peers = peers
+        self._move: tuple[int, Reminder] | None = None
         self._unused = set(job.placement.visible) - set(job.placement.used)
 
     def wait_for_peers(
@@ -56,6 +61,13 @@ class HealthMonitor:
             self._release_queue_runners(self._state.now.connection)
             pause(seconds)
 
+        if for_new_session and self._state.now.start is None:
+            Call(self._peers.is_replaced).start()  # In the background, since the address may be silent.
+        elif for_new_session and self._peers.is_replaced():
+            raise ResilientError(
+                f"{self._job.where} has been replaced: its address leads to another process now, which trains "
+                "on in its place. Do not start this one again."
+            )
         return self._check.wait_for_peers(
             limit_secs, error_class, pause_and_release, () if for_new_session else self._unused
         )
@@ -82,6 +94,7 @@ class HealthMonitor:
             else:
                 reminder = Reminder(30.0)
             try:
+                self._check_moves(connection)
                 view = self.beat(connection, lambda: self._heartbeat(connection, seen))  # noqa: B023
             except (ConnectionLost, tf.errors.OpError) as error:
                 fault = fault_from(error, job.task)
@@ -96,7 +109,31 @@ class HealthMonitor:
                 failures = 0
                 if seen.is_joined:
                     self._events.post_heartbeat(seen, view)
+                if seen.phase is Phase.RUNNING and self._state.now.epoch == seen.epoch:
+                    self._reporter.end_outage()
+                if job.owns_run and seen.is_joined and seen.marker is not None:
+                    slots = members(view.slots, seen.marker)
+                    self._roll_call.tick([task for task, slot in slots.items() if not slot.left])
             since_last = Reminder(interval)
+
+    def _check_moves(self, connection: Connection) -> None:
+        """A server that does not run our code keeps its connection to a host that a task has left."""
+        job, moved, steps = self._job, self._peers.moved, self._progress.steps_made
+        if not moved:
+            return
+        steps_then, reminder = self._move = self._move or (steps, Reminder(_MOVE_SECS))
+        if steps > steps_then + 1:
+            self._move = None
+            moved.clear()
+        elif connection.busy_secs() > _MOVE_SECS:
+            others = ", ".join(each for each in job.placement.hosts if each not in moved) or "the other tasks"
+            what = f"{others} to reach {', '.join(sorted(moved))} at its new address"
+            reminder.remind(what)
+            if connection.busy_secs() > job.options.retry.give_up_after_secs:
+                raise RecoveryFailedError(
+                    f"{job.where} waited {reminder.waited:.0f} s for {what}. Restart {others}. Servers that "
+                    "are started with `resilient-tf run` follow such a move by themselves."
+                )
 
     def _heartbeat(self, connection: Connection, seen: RunState) -> View:
         job, progress, advances = self._job, self._progress, self._progress.advances

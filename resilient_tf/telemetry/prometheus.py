@@ -24,12 +24,14 @@ _METRICS = {
     "global_step": "The global step at the last event.",
     "snapshot_age_seconds": "The work that a lost parameter server would cost.",
     "last_event_timestamp_seconds": "When the last event happened.",
+    "outage_seconds": "For how long training has been waiting for a task, or 0.",
     "items_left": "Items of the elastic dataset that wait for a worker.",
 }
-# Gauges, since a rollback lowers them.
-_METRICS_BY_WORKER = {
-    "items_done": "Items of the elastic dataset that a worker has finished.",
-    "items_leased": "Items of the elastic dataset that a worker holds.",
+# Gauges with one more label.
+_LABELLED_METRICS = {
+    "items_done": ("worker", "Items of the elastic dataset that a worker has finished."),
+    "items_leased": ("worker", "Items of the elastic dataset that a worker holds."),
+    "away_since_timestamp_seconds": ("away", "Since when a task has not answered."),
 }
 
 _lock = threading.Lock()
@@ -82,11 +84,11 @@ class _Endpoint:
                 if values[name] is not None:
                     family.add_metric([task], values[name])
             yield family
-        for name, meaning in _METRICS_BY_WORKER.items():
-            family = core.GaugeMetricFamily(f"resilient_tf_{name}", meaning, labels=["task", "worker"])
+        for name, (label, meaning) in _LABELLED_METRICS.items():
+            family = core.GaugeMetricFamily(f"resilient_tf_{name}", meaning, labels=["task", label])
             for task, values in self.values.copy().items():
-                for worker, count in values[name].items():
-                    family.add_metric([task, worker], count)
+                for other, value in values[name].items():
+                    family.add_metric([task, other], value)
             yield family
 
 
@@ -107,7 +109,7 @@ class PrometheusSink:
         if self._task is None:
             self._task = event.task
         story, totals = self._story, self._story.totals()
-        items = story.items or ItemCounts({}, {}, None)
+        items, outage = story.items or ItemCounts({}, {}, None), story.outage
         with _lock:
             _endpoints[self._port].serve()
             _endpoints[self._port].values[self._task] = {
@@ -123,6 +125,8 @@ class PrometheusSink:
                 "global_step": story.step,
                 "snapshot_age_seconds": story.snapshot_age_secs,
                 "last_event_timestamp_seconds": story.last_time,
+                "outage_seconds": story.last_time - (outage.time - outage.seconds) if outage else 0,
+                "away_since_timestamp_seconds": story.away(),
                 "items_done": items.done,
                 "items_leased": items.leased,
                 "items_left": items.left,

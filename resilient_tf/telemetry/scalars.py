@@ -11,7 +11,7 @@ from typing import Any, Callable
 from .. import events
 from .story import Story
 
-_KINDS = (events.START, events.RECOVERY, events.PROGRESS, events.QUEUE, events.END)
+_KINDS = (events.START, events.RECOVERY, events.OUTAGE, events.PROGRESS, events.QUEUE, events.END)
 
 
 FOLDER = ".resilient_tf.summaries"

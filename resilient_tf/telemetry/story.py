@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 from typing import Generic, Mapping, NamedTuple, TypeVar
 
 from .. import events
@@ -77,6 +78,10 @@ class Story:
         self.saves: Sample[Event] = Sample()
         self.failed_saves: collections.deque[Event] = collections.deque(maxlen=_LISTED_FAILED_SAVES)
         self.failed_save_count = 0
+        self.outage: Event | None = None
+        """The last word of one that holds up the chief, or the task that tells this story."""
+        self.absent: dict[str, float] = {}
+        """The workers that do not answer, and since when."""
         self.items: ItemCounts | None = None
         self._faults = FaultList()
         self._chief: str | None = None
@@ -89,12 +94,24 @@ class Story:
 
     def add(self, event: Event) -> None:
         is_start = event.kind == events.START
+        if event.kind in (events.START, events.RECOVERY, events.END) and self.outage is not None:
+            is_over = event.task == self.outage.task or event.action in _CHIEF_STARTS
+            self.outage = None if is_over else self.outage
         if is_start and event.action in _CHIEF_STARTS:
             self._chief_started(event)
         elif event.kind == events.RECOVERY or (is_start and event.cause):
             self._recovered(event)
         elif event.kind == events.INPUT:
             self._faults.add_batches(event.batches_repeated, event.batches_skipped)
+        elif event.kind == events.OUTAGE:
+            self.outage = None if event.action == events.ENDED else event
+            if self.outage is None:
+                waited = dataclasses.replace(event, action="wait", batches_repeated=0, batches_skipped=0)
+                self._add_fault(waited, event.time - event.seconds, event.cause, event.where, 0)
+        elif event.kind == events.ABSENCE and event.action == events.ENDED:
+            self.absent.pop(event.where, None)
+        elif event.kind == events.ABSENCE:
+            self.absent[event.where] = event.time - event.seconds
         elif event.kind == events.QUEUE:
             self.items = ItemCounts(event.items_done or {}, event.items_leased or {}, event.items_left)
         elif event.kind == events.CHECKPOINT:
@@ -153,6 +170,7 @@ class Story:
         elif event.cause:
             self._recovered(event)  # The earlier chief's log went with its disk.
         self._chief, self._end, self.state = event.task, None, "running"
+        self.absent = {}
         self._reached(event)
 
     def _add_fault(self, event: Event, began: float, cause: str, where: str, steps_lost: int) -> None:
@@ -166,13 +184,22 @@ class Story:
         self._faults.add(fault)
 
     def _unrecovered(self) -> list[Fault]:
-        end = self._end
+        end, outage = self._end, self.outage
+        if end is None and outage is not None:
+            began = outage.time - outage.seconds
+            return [Fault(began, self.last_time, {outage.task}, outage.cause, outage.where, "", outage.step)]
         if end is None or end.action not in _UNPLANNED_ENDS:
             return []
         cause = end.cause or _UNPLANNED_ENDS[end.action]
         return [
             Fault(end.time - end.seconds, end.time, {end.task}, cause, end.where or end.task, "", end.step)
         ]
+
+    def away(self) -> dict[str, float]:
+        """The tasks that do not answer, and since when."""
+        outage = self.outage
+        awaited = dict.fromkeys(outage.where.split(", "), outage.time - outage.seconds) if outage else {}
+        return {**self.absent, **awaited} if self._end is None else {}
 
     def faults(self) -> list[Fault]:
         """The newest faults, oldest first."""

@@ -133,14 +133,15 @@ RELEASED_ARGUMENTS = {
     "hooks.PreemptionHook": "checkpoint_dir saver resilience",
     "hooks.StallHook": "after_secs resilience",
     "testing.inject": "error at_step phase times after_run",
-    "testing.Cluster": "ps workers other_jobs private_disks env proxies watch_steps setup directory",
+    "testing.Cluster": "ps workers other_jobs private_disks env proxies watch_steps setup directory "
+    "separate_hosts",
 }
 RELEASED_CLUSTER_METHODS = (
-    "address close disk heal kill reset restart result run signal silence start step stop terminate "
-    "throttle wait wait_for_exit wait_for_log wait_for_step wait_until wipe"
+    "address close disk freeze heal kill partition replace reset restart result run signal silence start "
+    "step stop terminate throttle unplug wait wait_for_exit wait_for_log wait_for_step wait_until wipe"
 )
 RELEASED_FLAGS = {
-    "run": "-m",
+    "run": "--restarts -m",
     "drill": "--at-step --cluster-by --fault --json --keep --no-stock --patience --ps --workers",
     "doctor": "--json --timeout",
     "checkpoints": "--json --latest-filename --rollback --verify --yes",

@@ -1,0 +1,74 @@
+"""Hosts that freeze, lose their network, or come back at another address. A dead one answers nothing."""
+
+import pytest
+
+import resilient_tf as rtf
+from resilient_tf.testing import hosts
+
+from .programs import all_step, finish, start, wait_for_snapshot
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(hosts.why_unavailable() is not None, reason=hosts.why_unavailable() or ""),
+]
+
+
+@pytest.fixture
+def cluster(make_cluster):
+    made = make_cluster(separate_hosts=True, setup=rtf.install)
+    start(made, directory=str(made.shared / "run"))
+    wait_for_snapshot(made)
+    return made
+
+
+def wait_until_healed(cluster):
+    cluster.wait_until(lambda: all(fault.ended for fault in cluster.result().faults))
+    all_step(cluster)
+
+
+def test_faults_that_pass_cost_no_step(cluster):
+    for strike in (
+        lambda: cluster.freeze("ps:1", 6),
+        lambda: cluster.unplug("ps:0", 6),
+        lambda: cluster.partition("worker:1", "ps:1", 6),
+        lambda: cluster.partition("ps:0", "ps:1", 6),
+        lambda: cluster.unplug("worker:0", 6),
+    ):
+        strike()
+        wait_until_healed(cluster)
+    result = finish(cluster)
+    assert len(result.faults) == 5 and result.steps_lost == 0
+    held = [each for each in result.steps if 1 < each.ended - result.faults[1].started < 5]
+    assert not held and "Waiting for /job:ps/task:0 (ps-0:2222)" in result["worker:0"].log
+
+
+@pytest.mark.parametrize(("task", "fault"), [("ps:1", "freeze"), ("ps:0", "unplug"), ("worker:0", "unplug")])
+def test_a_host_is_replaced_at_another_address(cluster, task, fault):
+    reached = cluster.step
+    getattr(cluster, fault)(task)
+    cluster.replace(task)
+    all_step(cluster)
+    cluster.wait_for_step(reached + 100)
+    result = finish(cluster)
+    assert len(result[task].statuses) == 2
+    assert "went back to" in result["worker:0"].log if task.startswith("ps") else result.steps_lost == 0
+
+
+def test_a_frozen_chief_that_wakes_beside_its_replacement_stops(cluster):
+    cluster.freeze("worker:0")
+    cluster.replace("worker:0")
+    all_step(cluster)
+    cluster.heal("worker:0")
+    cluster.wait_until(lambda: cluster.result()["worker:0"].statuses[0] is not None, timeout=60)
+    assert "has been replaced" in cluster.result()["worker:0"].log
+    all_step(cluster)
+    assert finish(cluster).steps_lost == 0
+
+
+def test_a_stock_server_that_cannot_follow_a_move_is_named(make_cluster):
+    cluster = make_cluster(workers=1, separate_hosts=True, env={"RESILIENT_TF_GIVE_UP_AFTER_SECS": 15})
+    start(cluster, workers=1)
+    wait_for_snapshot(cluster)
+    cluster.freeze("ps:1")
+    cluster.replace("ps:1")
+    assert "Restart /job:ps/task:0. " in cluster.wait_for_exit("worker:0", timeout=120).error
