@@ -70,7 +70,7 @@ def main(args: argparse.Namespace) -> int:
 
 
 def _run(args: argparse.Namespace) -> int:
-    # The checkpoint package imports TensorFlow, which `--help` should not wait for.
+    # It needs protobuf, which the other commands do without.
     from ..checkpoint.stored.place import Place
 
     if args.yes and args.rollback is None:

@@ -44,7 +44,6 @@ from tensorflow.python.distribute import distribute_coordinator_context
 from tensorflow.python.framework import c_api_util, meta_graph, ops
 from tensorflow.python.lib.io import file_io
 from tensorflow.python.training import checkpoint_utils, monitored_session, supervisor
-from tensorflow.python.training.checkpoint_state_pb2 import CheckpointState as CheckpointState
 
 # Taken now, because install() replaces them later.
 StockSupervisor = supervisor.Supervisor

@@ -20,8 +20,9 @@ from ..checkpoint.contents import Contents
 from ..checkpoint.directory import Commit, RunDirectory, Stamp, SupersededError
 from ..checkpoint.manager import CheckpointManager, Request, SkippedError, Urgency
 from ..checkpoint.managers import Managers
+from ..checkpoint.saver_retention import SaverRetention
 from ..checkpoint.stored.names import INDEX, PRIVATE_PREFIX
-from ..checkpoint.stored.retention import Retention, SaverRetention
+from ..checkpoint.stored.retention import Retention
 from ..checkpoint.stored.working_copy import files_at
 from ..clock import Clock
 from ..errors import CheckpointDirUnreachableError

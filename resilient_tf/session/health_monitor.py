@@ -65,8 +65,8 @@ class HealthMonitor:
             Call(self._peers.is_replaced).start()  # In the background, since the address may be silent.
         elif for_new_session and self._peers.is_replaced():
             raise ResilientError(
-                f"{self._job.where} has been replaced: its address leads to another process now, which trains "
-                "on in its place. Do not start this one again."
+                f"{self._job.where} has been replaced: its address leads to another process now, which "
+                "trains on in its place. Do not start this one again."
             )
         return self._check.wait_for_peers(
             limit_secs, error_class, pause_and_release, () if for_new_session else self._unused

@@ -17,7 +17,7 @@ from typing import Any, Callable, Iterator
 from ..calls import ConnectionLost, spawn
 from ..checkpoint.contents import Contents
 from ..checkpoint.managers import Managers
-from ..checkpoint.stored.retention import SaverRetention
+from ..checkpoint.saver_retention import SaverRetention
 from ..clock import Clock
 from ..cluster import terms
 from ..cluster.marker_store import MarkerStore

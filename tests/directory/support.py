@@ -8,7 +8,7 @@ import numpy as np
 from resilient_tf.checkpoint.bundle import BundleWriter
 from resilient_tf.checkpoint.directory import Commit, RunDirectory, Stamp
 from resilient_tf.checkpoint.lookup import literal_prefix
-from resilient_tf.checkpoint.stored.retention import SaverRetention
+from resilient_tf.checkpoint.saver_retention import SaverRetention
 from resilient_tf.options import Options
 from resilient_tf.policy import RetryPolicy
 from resilient_tf.runtime.compat import tf

@@ -2,6 +2,8 @@
 
 import io
 import json
+import subprocess
+import sys
 
 import pytest
 
@@ -100,3 +102,12 @@ def test_a_v1_checkpoint_that_no_file_lists_is_shown_and_verified(command, folde
     open_store(any_url).write("notes.ckpt", b"no checkpoint, whatever its name")
     status, report = command(any_url, "--verify", "--json")
     assert (status, [(row["step"], row["verified"]) for row in report["checkpoints"]]) == (0, [(4, True)])
+
+
+def test_a_listing_does_not_wait_for_tensorflow(folder):
+    save(chief(folder), 1)
+    code = "import sys, resilient_tf.cli as c; sys.exit(c.main(sys.argv[1:]) or 'tensorflow' in sys.modules)"
+    listed = subprocess.run(
+        [sys.executable, "-c", code, "checkpoints", folder], check=True, capture_output=True
+    )
+    assert b"newest" in listed.stdout

@@ -8,7 +8,7 @@ from resilient_tf.checkpoint import manager as manager_module
 from resilient_tf.checkpoint.directory import Commit, Stamp
 from resilient_tf.checkpoint.manager import CheckpointManager, Request, SkippedError, Urgency
 from resilient_tf.checkpoint.managers import Managers
-from resilient_tf.checkpoint.stored import gfile_store
+from resilient_tf.checkpoint.stored import place
 from tests.stores import BareFileSystem
 
 from .support import DATA, chief, options, resumed, retention, steps, write_bundle
@@ -39,7 +39,7 @@ def save(tmp_path):
 @pytest.fixture
 def stalled(bare_url, save, monkeypatch):
     """A manager whose upload of step 1 has stalled, and the function that lets it go on."""
-    monkeypatch.setattr(gfile_store, "DEADLINE_SECS", 1800)
+    monkeypatch.setattr(place, "DEADLINE_SECS", 1800)
     directory = chief(bare_url, give_up_after_secs=1800)
     manager, began, release = CheckpointManager(directory), threading.Event(), threading.Event()
 
@@ -80,7 +80,7 @@ def test_the_last_save_neither_waits_behind_an_upload_nor_is_overtaken_by_it(sta
 
 @pytest.mark.parametrize("state_file", ["checkpoint", "another"])
 def test_the_last_save_goes_ahead_of_another_savers_upload(bare_url, save, monkeypatch, state_file):
-    monkeypatch.setattr(gfile_store, "DEADLINE_SECS", 1800)
+    monkeypatch.setattr(place, "DEADLINE_SECS", 1800)
     managers = {name: CheckpointManager(chief(bare_url, name)) for name in {"checkpoint", state_file}}
     began, release = threading.Event(), threading.Event()
 

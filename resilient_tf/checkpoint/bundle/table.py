@@ -12,13 +12,13 @@ from typing import Iterable, Iterator, Tuple
 
 import cramjam
 
+from ..magic import MAGIC
 from .files import BundleError, InputFile, UnfamiliarError
 from .format import crc_bytes, decode_varint, encode_varint, extend_crc
 
 Row = Tuple[bytes, bytes]
 _Handle = Tuple[int, int]
 
-MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
 _HANDLES_BYTES = 40
 _UNCOMPRESSED, _SNAPPY = b"\x00", b"\x01"
 _BLOCK_BYTES = 16 << 10

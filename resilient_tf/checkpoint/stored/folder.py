@@ -6,7 +6,7 @@ import collections
 
 from ...storage.base import Entry
 from ...storage.patient import PatientStore
-from ..bundle.table import MAGIC
+from ..magic import MAGIC
 from .names import INDEX, META, PRIVATE_PREFIX, bundle_of, owner_of, shard_count, step_of
 
 

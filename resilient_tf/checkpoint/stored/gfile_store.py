@@ -9,30 +9,13 @@ import uuid
 from typing import Any, ContextManager, Iterator
 
 from ...log import one_line
-from ...options import Options
 from ...runtime.compat import tf
-from ...storage.base import PARTIAL_PREFIX, Store
+from ...storage.base import PARTIAL_PREFIX
 from ...storage.remote import FsspecStore
 from ...storage.resolver import scheme_of
-from ...storage.stores import DEADLINE_SECS, UnknownSchemeError, open_store
-
-# Enough for a store that is merely busy, when the policy's own patience is shorter.
-_SHORTEST_DEADLINE_SECS = 3.0
 
 
-def store_for(url: str, options: Options) -> Store:
-    """`open_store`, falling back on TensorFlow's own file systems."""
-    deadline_secs = min(DEADLINE_SECS, max(options.retry.give_up_after_secs, _SHORTEST_DEADLINE_SECS))
-    try:
-        return open_store(url, options.storage_options, deadline_secs)
-    except UnknownSchemeError:
-        # TensorFlow's gs:// would ignore the storage options and every deadline, so that needs gcsfs.
-        if scheme_of(url) in ("gs", "gcs", "s3") or not _tensorflow_knows(url):
-            raise
-    return GfileStore(url, {}, deadline_secs)
-
-
-def _tensorflow_knows(url: str) -> bool:
+def tensorflow_knows(url: str) -> bool:
     if hasattr(tf.io.gfile, "get_registered_schemes"):
         return scheme_of(url) in tf.io.gfile.get_registered_schemes()
     try:

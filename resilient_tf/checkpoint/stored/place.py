@@ -7,15 +7,33 @@ import threading
 
 from ...options import Options
 from ...policy import RetryPolicy
+from ...storage.base import Store
 from ...storage.local import LocalStore
 from ...storage.patient import PatientStore
-from ...storage.resolver import PathLike, as_local_path, is_url, normalise, origin, resolve
+from ...storage.resolver import PathLike, as_local_path, is_url, normalise, origin, resolve, scheme_of
+from ...storage.stores import DEADLINE_SECS, UnknownSchemeError, open_store
 from .catalog import Catalog
-from .gfile_store import store_for
 from .mirror import Mirror, mirror_of
 from .names import DEFAULT_STATE_FILE, check_plain
 from .scratch import scratch_in
 from .working_copy import WorkingCopy
+
+# Enough for a store that is merely busy, when the policy's own patience is shorter.
+_SHORTEST_DEADLINE_SECS = 3.0
+
+
+def store_for(url: str, options: Options) -> Store:
+    """`open_store`, falling back on TensorFlow's own file systems."""
+    deadline_secs = min(DEADLINE_SECS, max(options.retry.give_up_after_secs, _SHORTEST_DEADLINE_SECS))
+    try:
+        return open_store(url, options.storage_options, deadline_secs)
+    except UnknownSchemeError:
+        from .gfile_store import GfileStore, tensorflow_knows  # Only now, since it imports TensorFlow.
+
+        # TensorFlow's gs:// would ignore the storage options and every deadline, so that needs gcsfs.
+        if scheme_of(url) in ("gs", "gcs", "s3") or not tensorflow_knows(url):
+            raise
+    return GfileStore(url, {}, deadline_secs)
 
 
 class Place:

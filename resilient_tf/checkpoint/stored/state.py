@@ -7,15 +7,28 @@ import dataclasses
 import json
 from typing import Any, Mapping
 
-from google.protobuf import text_format
+from google.protobuf import descriptor_pb2, message_factory, text_format
 
-from ...runtime.compat import CheckpointState
 from .notes import check_format
 
 MAX_BYTES = 16 * 2**20
 
 # Format 1 kept our facts in the file itself, after this.
 _COMMENT = "# resilient_tf "
+
+
+def _message_class() -> Any:
+    """The two fields that we use. TensorFlow's own class would cost a listing seconds of imports."""
+    file = descriptor_pb2.FileDescriptorProto(name="resilient_tf.proto", package="resilient_tf")
+    fields, kinds = file.message_type.add(name="CheckpointState").field, descriptor_pb2.FieldDescriptorProto
+    fields.add(name="model_checkpoint_path", number=1, type=kinds.TYPE_STRING, label=kinds.LABEL_OPTIONAL)
+    fields.add(
+        name="all_model_checkpoint_paths", number=2, type=kinds.TYPE_STRING, label=kinds.LABEL_REPEATED
+    )
+    return message_factory.GetMessages([file])["resilient_tf.CheckpointState"]
+
+
+CheckpointState = _message_class()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,7 +88,9 @@ class State:
 
     def encode(self) -> bytes:
         """Stock's lines and no others, since scripts parse them."""
-        fields = CheckpointState(model_checkpoint_path=self.newest, all_model_checkpoint_paths=self.listed)
+        fields = CheckpointState(
+            model_checkpoint_path=self.newest or None, all_model_checkpoint_paths=self.listed
+        )
         return bytes(text_format.MessageToString(fields).encode())
 
     def as_json(self) -> dict[str, Any]:
@@ -104,7 +119,7 @@ def decode(data: bytes, where: str) -> State:
     """The paths come as the file spells them. Junk raises `ValueError`, which says what is wrong."""
     lines = [line.strip() for line in data.decode(json.detect_encoding(data)).splitlines()]
     try:
-        fields = text_format.Merge("\n".join(lines), CheckpointState())
+        fields = text_format.Merge("\n".join(lines), CheckpointState(), allow_unknown_field=True)
     except text_format.ParseError as error:
         raise ValueError(str(error)) from None
     if not fields.model_checkpoint_path:
