@@ -26,7 +26,9 @@ def _play(episode: Episode, verbose: bool) -> bool:
 
     directory, started = tempfile.mkdtemp(prefix="resilient-tf-soak-"), time.monotonic()
     resources, story = Resources(), ["the start"]
-    with Cluster(2, 2, private_disks=True, directory=directory) as cluster:
+    with Cluster(
+        2, 2, private_disks=True, directory=directory, separate_hosts=episode.separate_hosts
+    ) as cluster:
         player = Player(episode, cluster, resources)
         try:
             player.begin()
@@ -52,11 +54,14 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--episode", type=int, action="append", help="play only this one; may be repeated")
+    parser.add_argument(
+        "--separate-hosts", action="store_true", help="strike whole hosts instead of links; needs root"
+    )
     parser.add_argument("--verbose", action="store_true", help="print each round")
     args = parser.parse_args(argv)
     if args.faults < 1:
         parser.error("--faults must be 1 or more.")
-    planned = dict(enumerate(episodes(args.seed, args.faults), 1))
+    planned = dict(enumerate(episodes(args.seed, args.faults, args.separate_hosts), 1))
     if set(args.episode or ()) - set(planned):
         parser.error(f"the episodes are 1 to {len(planned)}.")
     quiet_tensorflow()
@@ -69,9 +74,8 @@ def main(argv: list[str] | None = None) -> int:
         if not _play(episode, args.verbose):
             failed.append(number)
     for number in failed:
-        print(
-            f"Failed. To replay: {parser.prog} --seed {args.seed} --faults {args.faults} --episode {number}"
-        )
+        words = f"--seed {args.seed} --faults {args.faults}{' --separate-hosts' * args.separate_hosts}"
+        print(f"Failed. To replay: {parser.prog} {words} --episode {number}")
     if not failed:
         print(f"Seed {args.seed} passed {struck} faults.")
     return int(bool(failed))

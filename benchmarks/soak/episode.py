@@ -8,6 +8,7 @@ import signal
 import time
 from pathlib import Path
 
+from resilient_tf import install
 from resilient_tf.testing import Cluster, Result
 
 from ..job import STOCK, Job, call
@@ -18,11 +19,14 @@ from .schedule import Blow, Episode
 _PATIENCE_SECS = 40.0
 _CHIEF = "worker:0"
 _WORKERS = (_CHIEF, "worker:1")
+# Long enough for heartbeats to be late, and for TCP to back off.
+_HOST_FAULT_STRETCH = 8
 _SPOOLS = "tmp/spool"
 
 
 class Player:
     def __init__(self, episode: Episode, cluster: Cluster, resources: checks.Resources) -> None:
+        self._setup = install if episode.separate_hosts else None
         self._episode, self._cluster, self._resources = episode, cluster, resources
         self._outage, self._bug, self._stop = (cluster.shared / name for name in ("outage", "bug", "stop"))
         self._record = cluster.disk(_CHIEF) / store.FOLDER / "run"
@@ -52,7 +56,7 @@ class Player:
             self._strike(blow)
         self._cluster.wait_until(self._faults_are_over, timeout=_PATIENCE_SECS)
         after = self._await_steps()
-        ps_killed = any(blow.kind == "kill" and blow.task.startswith("ps") for blow in blows)
+        ps_killed = any(blow.kind in ("kill", "replace") and blow.task.startswith("ps") for blow in blows)
         checks.check_losses(before, after, ps_killed, self._floor(before))
         checks.check_records(before, after, len(blows))
         self._check_terminations(blows, before, after)
@@ -76,7 +80,7 @@ class Player:
     def _start(self, job: Job) -> None:
         args = ("soak.program:train", job, str(self._outage), str(self._bug))
         env = {"RESILIENT_TF_SPOOL_DIR": f"{self._cluster.local}/{_SPOOLS}"}
-        self._cluster.start(call, args, env=env)
+        self._cluster.start(call, args, env=env, setup=None if job.side == STOCK else self._setup)
 
     def _strike(self, blow: Blow) -> None:
         cluster, task, seconds = self._cluster, blow.task, blow.seconds
@@ -86,6 +90,14 @@ class Player:
             cluster.silence(task, seconds, stay_dead=blow.kind == "forget")
         elif blow.kind == "throttle":
             cluster.throttle(task, 50_000, seconds)
+        elif blow.kind in ("freeze", "unplug"):
+            getattr(cluster, blow.kind)(task, _HOST_FAULT_STRETCH * seconds)
+        elif blow.kind == "partition":
+            cluster.partition(task, "ps:1" if task == "ps:0" else "ps:0", _HOST_FAULT_STRETCH * seconds)
+        elif blow.kind == "replace":
+            cluster.unplug(task)  # As in a loss of power, nobody hears of the death.
+            cluster.kill(task)
+            cluster.replace(task)
         elif blow.kind == "kill":
             cluster.kill(task, restart_after=None if task == _CHIEF else seconds)
             if task == _CHIEF:

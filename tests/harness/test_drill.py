@@ -4,7 +4,7 @@ import textwrap
 import pytest
 
 from resilient_tf.cli import main
-from resilient_tf.testing import linux
+from resilient_tf.testing import hosts, linux
 
 SCRIPT = """
     import argparse, os
@@ -91,6 +91,14 @@ def test_a_worker_that_never_returns_costs_stock_its_shard_and_ours_nothing(caps
     stock, ours = (results["faults"][0][side] for side in ("stock", "resilient"))
     assert stock["outcome"] == "incomplete" and stock["batches_skipped"] > 0
     assert (status, ours["outcome"], ours["batches_skipped"]) == (0, "recovered", 0)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(hosts.why_unavailable() is not None, reason=hosts.why_unavailable() or "")
+def test_drills_a_script_on_separate_hosts(project, capsys):
+    words = [word.replace("killed-chief", "replaced-chief") for word in project()]
+    status, report = drill(capsys, "--no-stock", *words, "--train_dir={train_dir}")
+    assert (status, report["faults"][0]["resilient"]["steps_lost"]) == (0, 0), report
 
 
 def test_the_table_says_when_a_job_dies(capsys, monkeypatch):

@@ -2,6 +2,7 @@ import pytest
 
 from benchmarks.soak.__main__ import main
 from benchmarks.soak.schedule import episodes
+from resilient_tf.testing import hosts
 
 
 def test_a_seed_gives_one_schedule_that_covers_everything():
@@ -17,3 +18,9 @@ def test_a_seed_gives_one_schedule_that_covers_everything():
 @pytest.mark.slow
 def test_a_short_soak():
     assert main(["--seed", "1", "--faults", "9"]) == 0
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(hosts.why_unavailable() is not None, reason=hosts.why_unavailable() or "")
+def test_a_short_soak_on_separate_hosts():
+    assert main(["--seed", "1", "--faults", "18", "--episode", "1", "--separate-hosts"]) == 0

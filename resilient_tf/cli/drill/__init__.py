@@ -17,7 +17,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ...testing import linux
+from ...testing import hosts, linux
 from ..wording import printable
 from .rehearsal import RECOVERED, Outcome, Plan, Rehearsal
 from .scenarios import SCENARIOS
@@ -41,8 +41,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         choices=SCENARIOS,
         metavar="NAME",
-        help=f"one of {', '.join(SCENARIOS)}; may be repeated (default: all)",
+        help=f"one of {', '.join(SCENARIOS)}; may be repeated (default: all that need no root)",
     )
+    add("--separate-hosts", action="store_true", help="strike the faults of whole hosts instead; needs root")
     add("--json", action="store_true", help="print only the results, as JSON")
     add("--keep", type=Path, metavar="DIR", help="keep the runs and the logs in this new directory")
     add("--no-stock", action="store_true", help="leave out the runs on stock TensorFlow")
@@ -153,8 +154,14 @@ def main(args: argparse.Namespace) -> int:
         importlib.import_module("...runtime.compat", __name__)  # Raises, and says what to install.
     # Whether a script misses records without one of its workers, only the script can tell.
     can_lose_worker = plan.script is None and plan.workers > 1
-    usual = [name for name, each in SCENARIOS.items() if can_lose_worker or not each.loses_worker]
+    usual = [
+        name
+        for name, each in SCENARIOS.items()
+        if each.separate_hosts == args.separate_hosts and (can_lose_worker or not each.loses_worker)
+    ]
     names = list(dict.fromkeys(args.fault or usual))
+    if any(SCENARIOS[name].separate_hosts for name in names) and hosts.why_unavailable():
+        args.refuse(f"{hosts.why_unavailable()} The faults that the drill strikes by default do not.")
     if plan.workers == 1 and any(SCENARIOS[name].loses_worker for name in names):
         args.refuse("lost-worker needs a worker besides the chief. Give --workers 2 or more.")
     sides = ["resilient"] if args.no_stock else list(_SIDES)

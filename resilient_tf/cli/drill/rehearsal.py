@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 from typing import Any, Sequence
 
+from ...frontends.install import install
 from ...testing import Cluster, ClusterError, Result, Script, Task, at_step
 from .confinement import Confinement
 from .scenarios import Scenario, workers
@@ -68,6 +69,7 @@ class Rehearsal:
             private_disks=self._scenario.private_disks,
             env={"TF_CPP_MIN_LOG_LEVEL": "2", **_NOT_FOR_A_DRILL},
             directory=self._directory,
+            separate_hosts=self._scenario.separate_hosts,
         ) as cluster:
             self._start(cluster)
             try:
@@ -94,7 +96,9 @@ class Rehearsal:
             cluster.start(_train, ("train_one_epoch", self._protected, run, 3 * plan.step), faults=faults)
         elif plan.script is None:
             args = ("train", self._protected, run, str(self._stop_file), self._scenario.barriers)
-            cluster.start(_train, args, faults=faults)
+            # Servers follow a task to a new host only under protection.
+            setup = install if self._protected and self._scenario.separate_hosts else None
+            cluster.start(_train, args, faults=faults, setup=setup)
         else:
             script_args = [arg.replace("{train_dir}", run) for arg in plan.script_args]
             cluster.start(

@@ -23,6 +23,14 @@ def _terminate_workers(cluster: Cluster) -> None:
     time.sleep(_SETTLE_SECS)
 
 
+def _replace(fault: Callable[[Cluster, str], None], task: str) -> Callable[[Cluster], None]:
+    def strike(cluster: Cluster) -> None:
+        fault(cluster, task)
+        cluster.replace(task)
+
+    return strike
+
+
 @dataclasses.dataclass(frozen=True)
 class Scenario:
     title: str
@@ -30,6 +38,7 @@ class Scenario:
     """Runs while the workers are held at the fault's step."""
     restarts_everything: bool = False
     private_disks: bool = False
+    separate_hosts: bool = False
     barriers: bool = False
     may_lose_steps: bool = False
     loses_worker: bool = False
@@ -66,5 +75,25 @@ SCENARIOS = {
         "Worker killed, never to return",
         lambda cluster: cluster.kill(workers(cluster)[-1]),
         loses_worker=True,
+    ),
+    "frozen-ps": Scenario(
+        "PS frozen for 5 s", lambda cluster: cluster.freeze("ps:0", 5.0), separate_hosts=True
+    ),
+    "unplugged-ps": Scenario(
+        "PS unplugged for 5 s", lambda cluster: cluster.unplug("ps:0", 5.0), separate_hosts=True
+    ),
+    "partition": Scenario(
+        "Worker cut off from a PS for 5 s",
+        lambda cluster: cluster.partition(workers(cluster)[-1], "ps:0", 5.0),
+        separate_hosts=True,
+    ),
+    "replaced-ps": Scenario(
+        "PS unplugged, and replaced elsewhere",
+        _replace(Cluster.unplug, "ps:0"),
+        separate_hosts=True,
+        may_lose_steps=True,
+    ),
+    "replaced-chief": Scenario(
+        "Chief frozen, and replaced elsewhere", _replace(Cluster.freeze, "worker:0"), separate_hosts=True
     ),
 }
