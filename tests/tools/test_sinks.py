@@ -2,8 +2,10 @@
 
 import http.client
 import os
+import re
 import socket
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -117,6 +119,8 @@ def test_sessions_share_a_port_once_it_is_free(caplog):
     page = scrape(port)
     assert 'resilient_tf_steps_lost_total{task="chief"} 10.0' in page
     assert 'resilient_tf_recoveries_total{task="worker"} 0.0' in page
+    rules = (Path(__file__).parents[2] / "examples/alerts.yml").read_text()
+    assert set(re.findall(r"resilient_tf_\w+", rules)) <= set(re.findall(r"# TYPE (\w+)", page))
 
 
 def test_a_missing_client_names_the_command(monkeypatch):

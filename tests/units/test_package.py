@@ -93,6 +93,13 @@ def test_recovery_needs_no_tensorflow():
     subprocess.run([sys.executable, "-c", code], check=True, cwd=PACKAGE.parent)
 
 
+def test_the_architecture_page_names_every_module_and_thread():
+    named = set(re.findall(r"[\w-]+(?=`)", (PACKAGE.parent / "docs/architecture.md").read_text()))
+    source = "".join(path.read_text() for path in PACKAGE.glob("**/*.py"))
+    threads = re.findall(r'(?:spawn\("|Thread\(.*name="(?:resilient_tf-)?)([\w-]+)"', source)
+    assert {*(parts[-1] for parts, _ in modules()), *threads} - named == {"__init__"}
+
+
 def test_no_modules_import_one_another():
     trees = {".".join(["resilient_tf", *parts]): (parts, tree) for parts, tree in modules()}
     imports = {
