@@ -25,7 +25,7 @@ class Peers:
         self.needed = [task for task in needed if task != topology.task]
         self._own_port = None
         master_address = address_of(master)
-        self._own_addresses = topology.addresses.get(topology.task or ""), master_address
+        self._listed_address = topology.addresses.get(topology.task or "")
         self._was_reached = False
         if master_address is not None:
             # This task's own address need not be reachable from inside, but its master is.
@@ -80,10 +80,11 @@ class Peers:
 
     def is_replaced(self) -> bool:
         """Whether this task's address, which led to its server at an earlier call, now leads to another."""
-        listed, master = self._own_addresses
-        if listed is None or master is None or listed == master:
+        if self._listed_address is None or self._own_port is None:
             return False
-        found = [probe(each, _SHORTEST_PROBE_SECS).incarnation for each in (listed, master)]
+        # Not the master's address, which on TensorFlow 2 is that same name.
+        addresses = self._listed_address, f"localhost:{self._own_port}"
+        found = [probe(each, _SHORTEST_PROBE_SECS).incarnation for each in addresses]
         self._was_reached |= all(found) and found[0] == found[1]
         return self._was_reached and all(found) and found[0] != found[1]
 

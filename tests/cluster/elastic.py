@@ -75,9 +75,16 @@ def train(
                 supervisor.saver.save(sess, supervisor.save_path, step)
 
 
-def serve_without_the_last_worker(task):
-    jobs = task.cluster.as_dict()
-    tf.train.Server({**jobs, "worker": jobs["worker"][:-1]}, "ps", task.index).join()
+def hide_the_last_worker_from_the_servers():
+    create = tf.train.Server.__init__
+
+    def create_with_less(server, cluster, job_name, task_index):
+        jobs = cluster.as_dict()
+        if job_name == "ps":
+            jobs["worker"].pop()
+        create(server, jobs, job_name, task_index)
+
+    tf.train.Server.__init__ = create_with_less
 
 
 def start(cluster, only=None, **settings):

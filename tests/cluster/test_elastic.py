@@ -148,7 +148,7 @@ def test_an_item_that_fails_is_named_and_takes_no_second_worker_down(make_cluste
 def test_a_worker_that_the_servers_do_not_know_is_told_so(make_cluster):
     cluster = make_cluster(ps=1)
     elastic.write_files(cluster.shared)
-    cluster.start(elastic.train, kwargs={"pause": 0.06}, ps=elastic.serve_without_the_last_worker)
+    cluster.start(elastic.train, kwargs={"pause": 0.06}, setup=elastic.hide_the_last_worker_from_the_servers)
     error = cluster.wait_for_exit("worker:1").error
     assert "servers do not know /job:worker/task:1" in error and "add it there and restart" in error
     finish(cluster, "worker:0")

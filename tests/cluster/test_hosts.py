@@ -3,10 +3,12 @@
 import pytest
 
 import resilient_tf as rtf
+from resilient_tf.runtime.compat import tf
 from resilient_tf.testing import hosts
 
 from .programs import all_step, finish, start, wait_for_snapshot
 
+IS_OLD = tf.__version__.startswith("1.")
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(hosts.why_unavailable() is not None, reason=hosts.why_unavailable() or ""),
@@ -65,10 +67,16 @@ def test_a_frozen_chief_that_wakes_beside_its_replacement_stops(cluster):
     assert finish(cluster).steps_lost == 0
 
 
-def test_a_stock_server_that_cannot_follow_a_move_is_named(make_cluster):
-    cluster = make_cluster(workers=1, separate_hosts=True, env={"RESILIENT_TF_GIVE_UP_AFTER_SECS": 15})
+def test_a_stock_server_follows_a_move_or_is_named(make_cluster):
+    cluster = make_cluster(
+        workers=1, separate_hosts=True, env={"RESILIENT_TF_GIVE_UP_AFTER_SECS": 15 if IS_OLD else 120}
+    )
     start(cluster, workers=1)
     wait_for_snapshot(cluster)
     cluster.freeze("ps:1")
     cluster.replace("ps:1")
-    assert "Restart /job:ps/task:0. " in cluster.wait_for_exit("worker:0", timeout=120).error
+    if IS_OLD:
+        assert "Restart /job:ps/task:0. " in cluster.wait_for_exit("worker:0", timeout=120).error
+    else:  # Its gRPC gives up on the old host by itself.
+        cluster.wait_for_log("worker:0", "went back to", timeout=120)
+        all_step(cluster, 1)

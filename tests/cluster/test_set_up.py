@@ -10,7 +10,7 @@ from tensorflow.core.protobuf import config_pb2
 import resilient_tf as rtf
 from resilient_tf.checkpoint import restore
 from resilient_tf.runtime.compat import tf
-from resilient_tf.session import restores, runner, snapshotter
+from resilient_tf.session import redo_log, restores, snapshotter
 from resilient_tf.testing import inject
 
 from .programs import FOREVER, all_step, build, finish, spooled, struck_by, wait_for_snapshot, wait_for_strike
@@ -90,7 +90,7 @@ def test_a_warm_start_outlives_a_server_that_is_lost_at_once(make_cluster, how):
 
 
 def _warm_start_beyond_the_log(task):
-    runner.MOST_BYTES, snapshotter.Snapshotter.is_due = 0, lambda _: False
+    redo_log._MOST_BYTES, snapshotter.Snapshotter.is_due = 0, lambda _: False
     return _warm_start_and_lose_a_server(task, "an assignment", None)
 
 

@@ -24,11 +24,17 @@ def test_an_example_runs(code, graph, server_master, tmp_path):
     with rtf.ResilientMonitoredSession(checkpoint_dir=directory) as sess:
         sess.run(train_op)
     local_code = re.sub(r'"gs://bucket/run[^"]*"', repr(directory), code).replace("/scratch", str(tmp_path))
+    local_code = local_code.replace("/data/", f"{tmp_path}/")
+    with tf.python_io.TFRecordWriter(str(tmp_path / "clicks-0.tfrecord")) as writer:
+        writer.write(b"1")
     assert "://bucket/run" not in local_code
     with tf.Session() as sess:
         sess.run(tf.global_variables_initializer())
         names = {
             "rtf": rtf,
+            "tf": tf,
+            "parse": tf.strings.to_number,
+            "ps_hosts": ["ps-0:2222"],
             "sess": sess,
             "train_op": train_op,
             "feed_dict": {},
