@@ -44,7 +44,14 @@ class ServerDisk:
         self._run(connection, self._empty, _IN_USE)
 
     def files(self, connection: Connection) -> set[str]:
-        return {posixpath.basename(each.decode()) for each in self._run(connection, self._list, "")}
+        try:
+            paths = self._run(connection, self._list, "")
+        except ServerDiskError as error:
+            # Older TensorFlow does not list a folder that is not there, as on a new disk.
+            if isinstance(error.__cause__, tf.errors.NotFoundError):
+                return set()
+            raise
+        return {posixpath.basename(each.decode()) for each in paths}
 
     def remove(self, connection: Connection, filenames: set[str]) -> None:
         """What is no whole checkpoint can only be emptied."""

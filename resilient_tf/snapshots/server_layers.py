@@ -92,7 +92,7 @@ class ServerLayers(Layers):
         before_write: Callable[[], None],
     ) -> None:
         """TensorFlow cannot read single rows of a file, so a survivor reads its own copy whole."""
-        held = {disk: whole_bundles(disk.files(connection)) for disk in self.disks_of(ops.task)}
+        held = {disk: _readable_on(disk, connection) for disk in self.disks_of(ops.task)}
         for tracked, chain in chains.items():
             before_write()
             ops.begin_staging(connection, tracked)
@@ -188,11 +188,24 @@ class ServerLayers(Layers):
         raise failure
 
 
+def _readable_on(disk: ServerDisk, connection: Connection) -> set[str]:
+    try:
+        return whole_bundles(disk.files(connection))
+    except ServerDiskError as error:
+        _raise_if_late(error)
+        logger.warning("A copy of a snapshot cannot be listed (%s).", error)
+        return set()
+
+
+def _raise_if_late(error: ServerDiskError) -> None:
+    if isinstance(error.__cause__, tf.errors.DeadlineExceededError):
+        raise ConnectionLost(f"A snapshot did not arrive in time from {error}") from error
+
+
 @contextlib.contextmanager
 def _blaming(layer: Layer) -> Iterator[None]:
     try:
         yield
     except ServerDiskError as error:
-        if isinstance(error.__cause__, tf.errors.DeadlineExceededError):
-            raise ConnectionLost(f"A snapshot did not arrive in time from {error}") from error
+        _raise_if_late(error)
         raise DamagedLayersError(f"{layer.name} on {error}", [layer.name]) from error

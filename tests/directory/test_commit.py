@@ -179,6 +179,7 @@ def test_sessions_in_sequence_may_still_save_after_closing(folder):
 
 def test_commits_from_several_threads(folder):
     directory = chief(folder)
+    retention(directory)  # The threads share one Saver.
     threads = [threading.Thread(target=save, args=(directory, step)) for step in range(5)]
     for thread in threads:
         thread.start()

@@ -69,11 +69,14 @@ def test_the_ready_op_still_names_the_one_of_many_that_is_missing(graph, server_
         rtf.ResilientMonitoredSession(server_master, scaffold=scaffold)
 
 
-def test_a_server_that_has_the_checkpoint_reads_it_itself(graph, server_master, run_dir, monkeypatch):
+def test_a_server_that_has_the_checkpoint_reads_it_itself(
+    graph, _server, server_master, run_dir, monkeypatch
+):
     monkeypatch.setattr(direct_reads, "LEAST_BYTES", 0)
     monkeypatch.setattr(slices, "SLICE_BYTES", 1000)
     pushed = count_calls(monkeypatch, slices.Slicer, "write")
-    with tf.device("/job:localhost/task:0"):
+    job = _server.server_def.job_name
+    with tf.device(f"/job:{job}/task:0"):
         table = tf.get_variable("table", initializer=tf.ones([100, 8]))
         tf.train.get_or_create_global_step()
     double = tf.group(table.assign(2 * table), tf.train.get_global_step().assign_add(1))
@@ -81,7 +84,7 @@ def test_a_server_that_has_the_checkpoint_reads_it_itself(graph, server_master, 
         with rtf.ResilientMonitoredSession(server_master, checkpoint_dir=run_dir) as sess:
             assert np.array_equal(sess.run(table), np.full([100, 8], expected))
             sess.run(double)
-        tf.Session.reset(server_master, ["localhost"])
+        tf.Session.reset(server_master, [job])
     assert not pushed
 
 
