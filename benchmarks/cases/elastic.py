@@ -93,6 +93,9 @@ def _faults(name: str, method: str, workers: int, victims: list[str], is_restart
             (cluster.shared / "go").touch()
             for task in victims:
                 cluster.restart(task) if is_restarted else cluster.kill(task)
+            # Stock's chief may die of a lost server, and a scheduler would start it again.
+            if cluster.wait_for_exit("worker:0", timeout=300).status and setting.side == STOCK:
+                cluster.restart("worker:0")
             for task in (each for each in cluster.tasks if each.startswith("worker")):
                 cluster.wait_for_exit(task, timeout=300)
             with Cluster(0, 1, proxies=False, watch_steps=False) as counter:
