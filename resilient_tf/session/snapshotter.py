@@ -59,6 +59,8 @@ class Snapshotter:
         self._warm_connection: Connection | None = None
         self._taken_at: float | None = None
         self._not_before = 0.0
+        self._has_given_way = False
+        """Since the last capture."""
         self._seen = -1, 0
         """The writes and the workers that the last snapshot has seen."""
 
@@ -101,7 +103,9 @@ class Snapshotter:
                     self._capture(connection, self._contents.saver, patience_secs, meter, None)
                 )
         except SlowLinkError as error:
-            self.postpone((time.monotonic() - began) / budget)
+            # One slow call may have met a silence, and paying for that would leave minutes with no snapshot.
+            self.postpone((time.monotonic() - began) / budget if self._has_given_way else _RETRY_SECS)
+            self._has_given_way = True
             self._warnings.once("slow", f"The link is slow ({error}), so snapshots give way to training.")
 
     def answer_requests(self, connection: Connection) -> None:
@@ -159,12 +163,8 @@ class Snapshotter:
             with self._lock:
                 self._pace.record(began[0], self._now(), streams, most_secs)
                 self._link_check.learn(meter)
-            self._warm_connection, self._taken_at, self._not_before, self._seen = (
-                connection,
-                began[0].time,
-                0.0,
-                seen,
-            )
+            self._warm_connection, self._taken_at, self._seen = connection, began[0].time, seen
+            self._not_before, self._has_given_way = 0.0, False
         return snapshot
 
     def _fetch(self, fetch: Callable[[int], None], may_overlap_steps: bool, is_optional: bool) -> Origin:

@@ -41,6 +41,11 @@ class Pace:
     def interval_secs(self, streams: bool) -> float:
         """From the start of one capture to that of the next."""
         in_full = statistics.median(self._lengths or [0.0]) / self._budget
-        usual, made = sum(each for each, _ in self._steps), sum(each for _, each in self._steps)
-        share = max(1 - made / usual, _LEAST_SHARE) if streams and usual >= _LEAST_STEPS_TO_TELL else 1.0
+        share = self._displaced_share() if streams else 1.0
         return max(share * in_full, min(in_full, _SHORT_INTERVAL_SECS), LEAST_INTERVAL_SECS)
+
+    def _displaced_share(self) -> float:
+        if not self._steps:
+            return _LEAST_SHARE  # Only a capture can tell, and the work is at risk until then.
+        usual, made = sum(each for each, _ in self._steps), sum(each for _, each in self._steps)
+        return max(1 - made / usual, _LEAST_SHARE) if usual >= _LEAST_STEPS_TO_TELL else 1.0

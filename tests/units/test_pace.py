@@ -30,3 +30,12 @@ def interval(length, usual_rate, rate_meanwhile, streams):
 )
 def test_the_interval_follows_what_a_capture_costs(length, usual_rate, rate_meanwhile, streams, seconds):
     assert interval(length, usual_rate, rate_meanwhile, streams) == pytest.approx(seconds)
+
+
+def test_the_first_capture_that_streams_comes_early_to_show_what_it_costs():
+    pace = Pace(0.03)
+    pace.record(Moment(0, 0), Moment(3, 0), False, math.inf)
+    assert pace.interval_secs(streams=False) == pytest.approx(100)
+    assert pace.interval_secs(streams=True) == pytest.approx(25)
+    pace.record(Moment(25, 2200), Moment(28, 2200), True, math.inf)
+    assert pace.interval_secs(streams=True) == pytest.approx(100)
