@@ -59,8 +59,8 @@ class Snapshotter:
         self._warm_connection: Connection | None = None
         self._taken_at: float | None = None
         self._not_before = 0.0
-        self._has_given_way = False
-        """Since the last capture."""
+        self._dropped_secs = 0.0
+        """How long the last try took, if it gave way."""
         self._seen = -1, 0
         """The writes and the workers that the last snapshot has seen."""
 
@@ -103,9 +103,9 @@ class Snapshotter:
                     self._capture(connection, self._contents.saver, patience_secs, meter, None)
                 )
         except SlowLinkError as error:
-            # One slow call may have met a silence, and paying for that would leave minutes with no snapshot.
-            self.postpone((time.monotonic() - began) / budget if self._has_given_way else _RETRY_SECS)
-            self._has_given_way = True
+            # The shorter of two tries, since paying for a silence would leave minutes with no snapshot.
+            earlier, self._dropped_secs = self._dropped_secs, time.monotonic() - began
+            self.postpone(max(min(earlier, self._dropped_secs) / budget, _RETRY_SECS))
             self._warnings.once("slow", f"The link is slow ({error}), so snapshots give way to training.")
 
     def answer_requests(self, connection: Connection) -> None:
@@ -164,7 +164,7 @@ class Snapshotter:
                 self._pace.record(began[0], self._now(), streams, most_secs)
                 self._link_check.learn(meter)
             self._warm_connection, self._taken_at, self._seen = connection, began[0].time, seen
-            self._not_before, self._has_given_way = 0.0, False
+            self._not_before = self._dropped_secs = 0.0
         return snapshot
 
     def _fetch(self, fetch: Callable[[int], None], may_overlap_steps: bool, is_optional: bool) -> Origin:

@@ -14,6 +14,8 @@ from ..runtime.connection import Connection
 
 _SLOWDOWN = 4
 _PROBE_BYTES = 512 << 10
+_PROBE_DELAY_SECS = 0.02
+"""What a call may take on a busy machine, whatever its size."""
 _LEAST_PROBED_BYTES = 8 * _PROBE_BYTES
 # With no rate to compare with, a link is slow below this, and only a long capture gives way.
 _LEAST_RATE, _COLD_SECS = 1 << 20, 5.0
@@ -49,8 +51,9 @@ class LinkCheck:
             for _ in range(2):
                 probe, began = _probe(task), time.monotonic()
                 connection.run_side(probe.graph, probe)
-                rate = _PROBE_BYTES / (time.monotonic() - began)
-                if rate >= least_rate or link.nbytes / rate <= allowed:
+                seconds = time.monotonic() - began
+                rate = _PROBE_BYTES / seconds
+                if seconds <= _PROBE_DELAY_SECS + _PROBE_BYTES / least_rate or link.nbytes / rate <= allowed:
                     return
             raise SlowLinkError(task, rate)
 

@@ -1,10 +1,14 @@
 """Snapshots give way to a slow link, and only while it is slow."""
 
 import time
+import types
+
+import pytest
 
 import resilient_tf as rtf
-from resilient_tf.checkpoint.meter import BULK_BYTES, Meter
+from resilient_tf.checkpoint.meter import BULK_BYTES, Link, Meter, SlowLinkError
 from resilient_tf.runtime.compat import tf
+from resilient_tf.snapshots import link_check
 from resilient_tf.snapshots.schedule import Pace
 
 STALL_SECS = 3
@@ -30,3 +34,18 @@ def test_snapshots_go_on_after_one_has_met_a_silence(graph, server_master, monke
             sess.run(train)
     assert "snapshots give way to training" in caplog.text
     assert history[:3] == ["taken", "stalled", "taken"]
+
+
+def test_a_busy_machine_is_not_taken_for_a_slow_link(monkeypatch):
+    now, check, last = [0.0], link_check.LinkCheck(), Meter()
+    monkeypatch.setattr(link_check, "time", types.SimpleNamespace(monotonic=lambda: now[-1]))
+    last.links["/job:ps/task:0"] = Link(nbytes=1 << 30, seconds=1.0)
+    check.learn(last)
+
+    def begin(call_secs):
+        connection = types.SimpleNamespace(run_side=lambda *_: now.append(now[-1] + call_secs))
+        check.meter(connection, saved_secs=0.5, is_warm=True)
+
+    begin(call_secs=0.005)
+    with pytest.raises(SlowLinkError, match="5,120 KiB/s"):
+        begin(call_secs=0.1)
