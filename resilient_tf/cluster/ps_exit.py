@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import time
 from concurrent import futures
 from typing import Any
@@ -16,14 +15,15 @@ from ..runtime.connection import Connection, side_config
 from ..runtime.graphs import job_of
 from .identity import from_server
 from .marker_store import MarkerStore
-from .markers import Marker, View, members
+from .markers import FINISHED, READY, Marker, View, members
 from .moves import watch_for_moves
 from .peers import Peers
 from .placement import Placement
+from .probe import Status
 
 _POLL_SECS = 0.5
 _LOOK_SECS = 5.0
-_ANNOUNCE_TRIES = 4
+_ANNOUNCE_SECS = 20.0
 # How long a worker that never said goodbye must be away before it counts as gone.
 _ABSENCE_SECS = 10.0
 
@@ -73,29 +73,44 @@ def join_until_finished(server: Any) -> None:
 
 def announce_exit(master: str, placement: Placement, peers: Peers, ours: Marker) -> None:
     """For the chief, as its process ends cleanly. It does nothing if another session has begun since."""
-    hosts = [host for host in placement.hosts if host not in ("", ours.chief)]
-    if not hosts or not all(each.present for each in peers.probe(placement.used).values()):
-        return
-    store = MarkerStore(hosts)
+    untold = [host for host in placement.hosts if host not in ("", ours.chief)]
+    deadline = time.monotonic() + _ANNOUNCE_SECS
+    # Some versions of Python start no thread at exit.
+    with contextlib.suppress(RuntimeError):
+        while untold and time.monotonic() < deadline:
+            statuses = {host: each.status for host, each in peers.probe(untold).items()}
+            # Only a refusal shows that a server has gone. One that is silent may just be busy.
+            untold = [host for host in untold if statuses.get(host) is not Status.DOWN]
+            present = [host for host in untold if statuses.get(host) is not Status.SILENT]
+            # A session waits for every task that it sees, and a server that has been told soon exits.
+            filters = [*present, ours.chief] if ours.chief in placement.used else placement.side_filters
+            if present and _tell(Connection(master, None, side_config(list(filters))), present, ours):
+                untold = [host for host in untold if host not in present]
+            else:
+                time.sleep(_POLL_SECS)
+    if untold:
+        log.logger.warning("The news that the job is over did not reach %s.", ", ".join(untold))
 
-    def announce(connection: Connection) -> None:
-        found = store.look(connection, slots=False).markers.values()
-        if all(each and (each.term, each.state) == (ours.term, ours.state) for each in found):
-            store.write_marker(connection, dataclasses.replace(ours, chief_exited=True))
 
-    for tries_left in reversed(range(_ANNOUNCE_TRIES)):
-        connection = Connection(master, None, side_config(list(placement.side_filters)))
-        try:
-            return Call(functools.partial(announce, connection)).start().result(_LOOK_SECS)
-        # Some versions of Python start no thread at exit.
-        except (futures.TimeoutError, tf.errors.OpError, RuntimeError) as error:
-            if not tries_left:
-                log.logger.warning(
-                    "The servers were not told that the job is over (%s).", log.one_line(error)
-                )
-        finally:
-            with contextlib.suppress(RuntimeError):
-                connection.abandon(ConnectionLost("The process is ending"))
+def _tell(connection: Connection, hosts: list[str], ours: Marker) -> bool:
+    def tell() -> None:
+        # One that has come back empty, or is half loaded, must not seem to hold a finished run.
+        holders = [
+            host
+            for host, each in MarkerStore(hosts).look(connection, slots=False).markers.items()
+            if each and (each.term, each.load) == (ours.term, ours.load) and each.state in (READY, FINISHED)
+        ]
+        if holders:
+            last = dataclasses.replace(ours, state=FINISHED, chief_exited=True)
+            MarkerStore(holders).write_marker(connection, last)
+
+    try:
+        Call(tell).start().result(_LOOK_SECS)
+    except (futures.TimeoutError, tf.errors.OpError):
+        return False
+    finally:
+        connection.abandon(ConnectionLost("The process is ending"))
+    return True
 
 
 class _Reader:

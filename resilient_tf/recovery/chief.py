@@ -156,6 +156,7 @@ class Chief(Role):
             "coupled": profile.coupled,
             "chief": profile.task,
             "chief_incarnation": own.incarnation if own else "",
+            "chief_exited": False,
         }
         self._own_terms.add(ours["term"])
         if self._start is Start.ADOPT:

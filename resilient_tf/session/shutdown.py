@@ -13,7 +13,6 @@ from ..calls import Call
 from ..checkpoint import run_names
 from ..checkpoint.directory import RunDirectory
 from ..checkpoint.managers import Managers
-from ..cluster import markers
 from ..cluster.peers import Peers
 from ..cluster.ps_exit import announce_exit
 from ..errors import RecoveryFailedError
@@ -266,7 +265,7 @@ class Shutdown:
                 reason = one_line(error) if leave.done() else "it did not answer"
                 logger.warning("The cluster was not told that %s has finished (%s).", job.task, reason)
         marker = self._state.now.marker
-        if job.owns_run and marker is not None and marker.state == markers.FINISHED:
+        if job.owns_run and marker is not None and ending is FINISHED:
             announce = functools.partial(announce_exit, job.plan.master, job.placement, self._peers, marker)
             process.at_end(job.plan.master, _if_clean(announce))
 

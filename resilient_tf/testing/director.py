@@ -104,9 +104,11 @@ class Director:
             time.sleep(_POLL_SECS)
 
     def error(self, headline: str) -> ClusterError:
-        parts = [headline]
-        for task in self.result().tasks.values():
-            state = "running" if task.status is None else f"exit status {task.status}"
+        tasks = self.result().tasks.values()
+        states = ["running" if task.status is None else f"exit status {task.status}" for task in tasks]
+        # Before the logs, since a CI service may cut those short.
+        parts = [headline, "; ".join(f"{task.name}: {state}" for task, state in zip(tasks, states))]
+        for task, state in zip(tasks, states):
             lines = task.log.splitlines()
             skipped = [f"[{len(lines) - _LOG_LINES} earlier lines]"] if len(lines) > _LOG_LINES else []
             parts += [f"\n===== {task.name} ({state}) =====", *skipped, *lines[-_LOG_LINES:]]

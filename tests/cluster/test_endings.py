@@ -21,7 +21,9 @@ from .programs import (
     impatient,
     reset_and_recover,
     start,
+    struck_by,
     train,
+    wait_for_strike,
 )
 
 slow = pytest.mark.slow
@@ -43,6 +45,35 @@ def test_every_task_of_a_synchronous_job_exits_cleanly(cluster, settings):
     result = cluster.run(train, (40, settings), ps=serve_until_finished)
     assert [cluster.wait_for_exit(task, timeout=20).status for task in cluster.tasks] == [0, 0, 0, 0]
     assert "threads still running" not in result["worker:0"].log
+
+
+def _end_once_struck(task, is_open):
+    model = build(task)
+    with rtf.ResilientMonitoredSession(task.master, task.is_chief) as sess:
+        sess.run(model["train_op"])
+        if is_open:
+            wait_for_strike(task)
+    if not is_open:
+        wait_for_strike(task)
+
+
+@pytest.mark.parametrize("is_open", [False, pytest.param(True, marks=slow)])
+def test_the_servers_exit_though_one_is_silent_as_the_chief_ends(make_cluster, is_open):
+    cluster = make_cluster(workers=1)
+    cluster.start(_end_once_struck, (is_open,), ps=serve_until_finished)
+    struck_by(cluster, lambda: cluster.silence("ps:1"))
+    # The chief has gone past the silent one.
+    assert cluster.wait_for_exit("ps:0", timeout=30).status == 0
+    cluster.heal("ps:1")
+    assert [cluster.wait_for_exit(task, timeout=30).status for task in ("ps:1", "worker:0")] == [0, 0]
+    assert ("was not told" in cluster.result()["worker:0"].log) == is_open
+
+
+def test_a_server_exits_though_another_has_gone_as_the_chief_ends(make_cluster):
+    cluster = make_cluster(workers=1)
+    cluster.start(_end_once_struck, (False,), ps=serve_until_finished)
+    struck_by(cluster, lambda: cluster.kill("ps:0"))
+    assert [cluster.wait_for_exit(task, timeout=30).status for task in ("ps:1", "worker:0")] == [0, 0]
 
 
 def _two_sessions(task):
