@@ -27,7 +27,7 @@ class Pace:
     def __init__(self, budget: float) -> None:
         self._budget = budget
         self._lengths: collections.deque[float] = collections.deque(maxlen=3)
-        self._steps: collections.deque[tuple[float, int]] = collections.deque(maxlen=_CAPTURES_POOLED)
+        self._steps: collections.deque[tuple[float, float]] = collections.deque(maxlen=_CAPTURES_POOLED)
         """For each capture, the steps that this task would have made meanwhile, and those that it made."""
         self._last_end: Moment | None = None
 
@@ -36,13 +36,18 @@ class Pace:
         self._lengths.append(min(length, at_most_secs))
         if streamed and last is not None and began.time > last.time:
             usual = length * (began.steps - last.steps) / (began.time - last.time)
-            self._steps.append((usual, ended.steps - began.steps))
+            # One that an outage has stalled counts for no more than any other.
+            weight = self._usual_secs() / length if length > self._usual_secs() else 1.0
+            self._steps.append((weight * usual, weight * (ended.steps - began.steps)))
 
     def interval_secs(self, streams: bool) -> float:
         """From the start of one capture to that of the next."""
-        in_full = statistics.median(self._lengths or [0.0]) / self._budget
+        in_full = self._usual_secs() / self._budget
         share = self._displaced_share() if streams else 1.0
         return max(share * in_full, min(in_full, _SHORT_INTERVAL_SECS), LEAST_INTERVAL_SECS)
+
+    def _usual_secs(self) -> float:
+        return statistics.median_low(self._lengths or [0.0])
 
     def _displaced_share(self) -> float:
         if not self._steps:

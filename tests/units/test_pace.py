@@ -39,3 +39,14 @@ def test_the_first_capture_that_streams_comes_early_to_show_what_it_costs():
     assert pace.interval_secs(streams=True) == pytest.approx(25)
     pace.record(Moment(25, 2200), Moment(28, 2200), True, math.inf)
     assert pace.interval_secs(streams=True) == pytest.approx(100)
+
+
+@pytest.mark.parametrize(("earlier", "seconds"), [(1, 16.7), (7, 8.3)])
+def test_a_capture_that_an_outage_stalls_counts_for_no_more_than_another(earlier, seconds):
+    pace, now = Pace(0.03), Moment(0, 0)
+    pace.record(Moment(-1, 0), now, False, math.inf)
+    for length, steps in [(1, 100)] * earlier + [(60, 0)]:
+        began = Moment(now.time + 10, now.steps + 1000)
+        now = Moment(began.time + length, began.steps + steps)
+        pace.record(began, now, True, math.inf)
+    assert pace.interval_secs(streams=True) == pytest.approx(seconds, abs=0.1)
