@@ -10,6 +10,7 @@ from ..checkpoint import lookup
 from ..log import logger
 from ..options import Options
 from ..runtime import compat
+from ..runtime.process import process
 
 # The mark of an earlier run stays until the new chief has opened its session.
 _NEW_CHIEF_SECS = 120.0
@@ -23,6 +24,8 @@ def end_with_the_run(training: Any) -> None:
     @functools.wraps(stock)
     def evaluate_once(executor: Any, evaluator: Any, listener: Any, throttle_secs: float) -> Any:
         directory = view.model_dir(executor)
+        if process.is_under_run:
+            process.say("This task only evaluates, and ends when the run does.")
         has_finished = lookup.has_finished(directory, Options())
         if not has_finished:
             unfinished.add(directory)

@@ -175,6 +175,7 @@ def test_an_estimator_loses_no_step_and_is_evaluated_and_exported(make_cluster, 
     exporter = "evaluator:0" if "evaluator" in jobs else "master:0"
     (export,) = cluster.disk(exporter).glob("model/export/final/*/saved_model.pb")
     assert b"resilient" not in export.read_bytes()
+    assert "with nothing protected" not in result[exporter].log
 
 
 @pytest.mark.skipif(not hasattr(tf, "estimator"), reason="This TensorFlow has no Estimator.")
