@@ -13,6 +13,7 @@ Report = Dict[str, Any]
 
 VERSION = 1
 NUMBERS = ("#", "Step", "Steps lost", "Time lost", "Items done", "Items leased")
+_WORKERS = ("/job:chief/", "/job:master/", "/job:worker/")
 _STATES = {
     "running": "Still running, or stopped without a word",
     "finished": "Finished",
@@ -70,11 +71,10 @@ def alerts(story: Story) -> list[str]:
     if outage is not None:
         age = outage.snapshot_age_secs
         work = "the work since the last checkpoint" if age is None else f"about {duration(age)} of work"
-        found.insert(
-            0,
-            f"Training has been held up since {moment(outage.time - outage.seconds)} UTC: "
-            f"{printable(outage.cause)}. If a server has lost its state, that costs {work}.",
-        )
+        is_of_workers = all(task.startswith(_WORKERS) for task in outage.where.split(", ") if task)
+        risk = "No work is lost" if is_of_workers else f"If a server has lost its state, that costs {work}"
+        since = moment(outage.time - outage.seconds)
+        found.insert(0, f"Training has been held up since {since} UTC: {printable(outage.cause)}. {risk}.")
     return found
 
 

@@ -10,11 +10,11 @@ import contextlib
 import ipaddress
 import threading
 import time
-from typing import Iterable
+from typing import Collection, Iterable
 
 from ..log import logger
 from . import sockets
-from .probe import probe, split_address
+from .probe import Status, probe, split_address
 
 _LOOK_SECS = 2.0
 _LOOK_UPS_PER_SEC = 5
@@ -44,16 +44,33 @@ def _may_move(address: str) -> bool:
 def _watch(addresses: frozenset[str]) -> None:
     current: dict[str, set[sockets.Endpoint]] = {}
     former: dict[sockets.Endpoint, str] = {}
+    seen: set[sockets.Endpoint] = set()
+    ports = {split_address(address)[1] for address in addresses}
     while True:
         for address in addresses:
             found = sockets.endpoints(*split_address(address)) or current.get(address, set())
             former.update(dict.fromkeys(current.get(address, set()) - found, address))
             current[address] = found
-        former = {each: name for each, name in former.items() if each not in set().union(*current.values())}
+        addressed = set().union(*current.values())
+        former = {each: name for each, name in former.items() if each not in addressed}
         used = {each.remote for each in sockets.bytes_moved()} if former else set()
-        for endpoint in used.intersection(former):
+        for endpoint in set(former) - (seen - used):
             # A name with several addresses may give only some of them each time.
-            if not probe("[{}]:{}".format(*endpoint), _PROBE_SECS).present:
+            result = probe("[{}]:{}".format(*endpoint), _PROBE_SECS)
+            # Its calls still wait here, and would take tokens and gradients. Their connections are known
+            # only by the host, which another task may share or get later.
+            is_shared = any(each[0] == endpoint[0] for each in addressed)
+            left_calls = result.status is Status.SILENT and endpoint not in seen and not is_shared
+            if left_calls or (endpoint in used and not result.present):
                 logger.warning("%s has moved, so the connections to %s end.", former[endpoint], endpoint[0])
-                sockets.cut(lambda each: each.remote == endpoint)  # noqa: B023
+                _cut(endpoint, ports if left_calls else ())
+        seen = set(former)
         time.sleep(max(_LOOK_SECS, len(addresses) / _LOOK_UPS_PER_SEC))
+
+
+def _cut(endpoint: sockets.Endpoint, own_ports: Collection[int]) -> None:
+    """Ends the connections to the endpoint, and those from its host to the ports."""
+    sockets.cut(
+        lambda each: each.remote == endpoint
+        or (each.remote[0] == endpoint[0] and each.local_port in own_ports)
+    )

@@ -38,8 +38,6 @@ class Peers:
         self._patient: set[str] = set()
         self._endpoints: dict[str, set[sockets.Endpoint]] = {task: set() for task in self.needed}
         self._moved: dict[sockets.TcpConnection, int] = {}
-        self.moved: set[str] = set()
-        """The tasks whose names have come to mean another host."""
         self.flow_bytes = 0
         """The most that one of our connections moved between the last two looks, or 0 for next to nothing."""
 
@@ -92,10 +90,7 @@ class Peers:
         result = probe(self._addresses[task], timeout)
         if result.present and task in self._endpoints:
             # Old addresses stay, since a stuck connection leads to where the task used to be.
-            found = sockets.endpoints(*split_address(self._addresses[task]))
-            if found and self._endpoints[task] and not found & self._endpoints[task]:
-                self.moved.add(task)
-            self._endpoints[task] |= found
+            self._endpoints[task] |= sockets.endpoints(*split_address(self._addresses[task]))
         if result.status is Status.SILENT and task not in self._patient:
             self._patient.add(task)
             Call(lambda: self._probe_patiently(task, timeout)).start()

@@ -24,8 +24,9 @@ from .probe import Status
 _POLL_SECS = 0.5
 _LOOK_SECS = 5.0
 _ANNOUNCE_SECS = 20.0
-# How long a worker that never said goodbye must be away before it counts as gone.
-_ABSENCE_SECS = 10.0
+# How long a worker that never said goodbye must be away before it counts as gone. A silent one may only be
+# frozen, but nothing that it trains is saved once the chief has exited.
+_ABSENCE_SECS = {Status.DOWN: 10.0, Status.SILENT: 120.0}
 
 
 def join_until_finished(server: Any) -> None:
@@ -59,11 +60,15 @@ def join_until_finished(server: Any) -> None:
             now = time.monotonic()
             staying = {task for task, slot in current.items() if not slot.left}
             unheard = [task for task in topology.workers if task not in current and task != marker.chief]
-            present = {task for task, each in peers.probe([*staying, *unheard]).items() if each.present}
+            probes = peers.probe([*staying, *unheard])
+            present = {task for task, each in probes.items() if each.present}
             for task in staying:
-                if task in present or task not in last_seen or task not in topology.addresses:
+                if task in present or task not in last_seen:
                     last_seen[task] = now
-            if not present and all(now - last_seen[task] > _ABSENCE_SECS for task in staying):
+            if not present and all(
+                task in probes and now - last_seen[task] > _ABSENCE_SECS[probes[task].status]
+                for task in staying
+            ):
                 log.logger.info("The job is over, so %s exits.", topology.task)
                 return
     finally:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Callable, TypeVar
+import time
+from typing import Callable, Mapping, NamedTuple, TypeVar
 
 from ..calls import Call, ConnectionLost
 from ..cluster.health import HealthCheck
+from ..cluster.links import Link, LinkCheck
 from ..cluster.marker_store import MarkerStore
 from ..cluster.markers import View, members
 from ..cluster.peers import Peers
+from ..cluster.probe import Probe
 from ..cluster.roll_call import RollCall
 from ..errors import RecoveryFailedError, ResilientError
 from ..log import Reminder, logger
@@ -28,7 +31,15 @@ _HEARTBEAT_SECS = 1.0
 _COUPLED_HEARTBEAT_SECS = 0.2
 _BUSY_SECS = 0.5
 _MOST_FAILURES = 3
-_MOVE_SECS = 10.0
+_LATE_RUN_SECS = 5.0
+_LATE_FIRST_RUN_SECS = 60.0
+
+
+class _BrokenLinks(NamedTuple):
+    links: list[Link]
+    steps_made: int
+    since: float
+    reminder: Reminder
 
 
 class HealthMonitor:
@@ -44,10 +55,11 @@ class HealthMonitor:
     ) -> None:
         self._job, self._state, self._events, self._markers = job, state, events, markers
         self._progress, self._reporter = progress, reporter
-        self._check = HealthCheck(peers, job.task, job.options.retry.give_up_after_secs, reporter.waiting)
+        self._check = HealthCheck(peers, job.task, job.options.retry.give_up_after_secs, self._note_away)
         self._roll_call = RollCall(job.topology.addresses, reporter.absence)
         self._peers = peers
-        self._move: tuple[int, Reminder] | None = None
+        self._links = LinkCheck(job.model.graph, job.placement, peers)
+        self._broken: _BrokenLinks | None = None
         self._unused = set(job.placement.visible) - set(job.placement.used)
 
     def wait_for_peers(
@@ -94,8 +106,8 @@ class HealthMonitor:
             else:
                 reminder = Reminder(30.0)
             try:
-                self._check_moves(connection)
                 view = self.beat(connection, lambda: self._heartbeat(connection, seen))  # noqa: B023
+                self._check_links(connection)
             except (ConnectionLost, tf.errors.OpError) as error:
                 fault = fault_from(error, job.task)
                 failures += fault is not error
@@ -110,30 +122,41 @@ class HealthMonitor:
                 if seen.is_joined:
                     self._events.post_heartbeat(seen, view)
                 if seen.phase is Phase.RUNNING and self._state.now.epoch == seen.epoch:
-                    self._reporter.end_outage()
+                    self._reporter.outages.withdraw(self._check)
                 if job.owns_run and seen.is_joined and seen.marker is not None:
                     slots = members(view.slots, seen.marker)
                     self._roll_call.tick([task for task, slot in slots.items() if not slot.left])
             since_last = Reminder(interval)
 
-    def _check_moves(self, connection: Connection) -> None:
-        """A server that does not run our code keeps its connection to a host that a task has left."""
-        job, moved, steps = self._job, self._peers.moved, self._progress.steps_made
-        if not moved:
+    def _note_away(self, away: Mapping[str, Probe], waited_secs: float) -> None:
+        cause = " and ".join(f"{task} {each.status.value}" for task, each in away.items())
+        self._reporter.outages.note(self._check, away, cause, waited_secs)
+
+    def _check_links(self, connection: Connection) -> None:
+        """A run that is late though the heartbeat returns may wait between two servers."""
+        job, steps, busy = self._job, self._progress.steps_made, connection.busy_secs()
+        if self._broken is not None and steps > self._broken.steps_made + 1:
+            self._broken = None
+        late_secs = (_LATE_RUN_SECS if steps else _LATE_FIRST_RUN_SECS) * job.profile.crowding
+        if self._broken is None:
+            self._reporter.outages.withdraw(self._links)
+            if busy < late_secs or len(job.placement.hosts) < 2:
+                return
+        links = self._links.tick(connection, self._broken.links if self._broken else ())
+        if not links:
+            self._broken = self._broken if links is None else None
             return
-        steps_then, reminder = self._move = self._move or (steps, Reminder(_MOVE_SECS))
-        if steps > steps_then + 1:
-            self._move = None
-            moved.clear()
-        elif connection.busy_secs() > _MOVE_SECS:
-            others = ", ".join(each for each in job.placement.hosts if each not in moved) or "the other tasks"
-            what = f"{others} to reach {', '.join(sorted(moved))} at its new address"
-            reminder.remind(what)
-            if connection.busy_secs() > job.options.retry.give_up_after_secs:
-                raise RecoveryFailedError(
-                    f"{job.where} waited {reminder.waited:.0f} s for {what}. Restart {others}. Servers that "
-                    "are started with `resilient-tf run` follow such a move by themselves."
-                )
+        broken = self._broken or _BrokenLinks(links, steps, time.monotonic() - busy, Reminder(0.0))
+        self._broken, waited = broken._replace(links=links), time.monotonic() - broken.since
+        receiver, sender = links[0]
+        broken.reminder.remind(f"{receiver} to reach {sender}")
+        self._reporter.outages.note(self._links, links[0], f"{receiver} cannot reach {sender}", waited)
+        if broken.reminder.waited >= job.options.retry.give_up_after_secs:
+            raise RecoveryFailedError(
+                f"{job.where} waited {waited:.0f} s for {receiver} to reach {sender}. Mend the network "
+                f"between them. If {sender} has moved to another host, restart {receiver}: only servers "
+                "that are started with `resilient-tf run` follow a move by themselves."
+            )
 
     def _heartbeat(self, connection: Connection, seen: RunState) -> View:
         job, progress, advances = self._job, self._progress, self._progress.advances

@@ -14,6 +14,7 @@ from ..recovery import protocol
 from ..recovery.state import SharedState
 from ..runtime.connection import Connection
 from .job import Job
+from .outages import Outages
 from .runner import Flight, Runner
 
 _BLOCKED_SECS = 0.3
@@ -27,7 +28,10 @@ _MOST_RELEASES = 2
 class PeerWaits:
     """Used on the controller's thread."""
 
-    def __init__(self, job: Job, state: SharedState, runner: Runner, peers: Peers, tokens: Tokens) -> None:
+    def __init__(
+        self, job: Job, state: SharedState, runner: Runner, peers: Peers, tokens: Tokens, outages: Outages
+    ) -> None:
+        self._outages = outages
         self._job, self._state, self._runner, self._peers, self._tokens = job, state, runner, peers, tokens
         self._next_probe = 0.0
         self._released: set[float] = set()
@@ -36,6 +40,8 @@ class PeerWaits:
 
     def check(self, connection: Connection, view: View) -> list[str]:
         """Returns the tasks that are away while this one waits."""
+        if self._watched is not None and self._watched[0] not in self._runner.flights:
+            self._outages.withdraw(self)
         job, coupling, marker = self._job, self._job.coupling, protocol.newest(view.markers.values())
         if marker is None or not coupling.coupled or (job.plan.is_chief and marker.state == FINISHED):
             return []
@@ -128,11 +134,15 @@ class PeerWaits:
             self._absent_since = None
             if reminder.waited > _LONG_STEP_SECS:
                 reminder.remind(f"the other workers, which are all up, in {place}")
+                self._outages.note(self, [], "a step waits for workers that all answer", reminder.waited)
+            else:
+                self._outages.withdraw(self)
             return
         names = ", ".join(map(job.topology.describe, absent)) or "the other workers"
         reminder.remind(f"{names} in {place}")
         self._absent_since = self._absent_since or time.monotonic() - _SUSPICIOUS_SECS
         waited, limit = time.monotonic() - self._absent_since, job.options.retry.give_up_after_secs
+        self._outages.note(self, absent, f"the workers wait for {', '.join(absent) or 'one another'}", waited)
         if waited >= (limit if is_step else min(limit, job.plan.max_wait_secs)):
             raise (RecoveryFailedError if is_step else InitTimeoutError)(
                 f"{job.where} waited {waited:.0f} s for {names} in {place}. Start that task, or raise "

@@ -8,14 +8,13 @@ import dataclasses
 import json
 import os
 import time
-from typing import Any, Mapping
+from typing import Any
 
 from .. import events
 from ..calls import ConnectionLost
 from ..checkpoint.directory import RunDirectory
 from ..cluster.marker_store import MarkerStore
 from ..cluster.markers import View
-from ..cluster.probe import Probe
 from ..events import Event, EventStream
 from ..inputs.position import UNKNOWN, Discrepancy
 from ..log import logger
@@ -28,12 +27,11 @@ from ..telemetry import open_sinks
 from ..telemetry.log_file import LogWriter
 from ..telemetry.scalars import EventFile
 from .job import Job
+from .outages import Outages
 from .progress import Progress
 
 _PROGRESS_SECS = 2.0
 _ECHO_SECS = 1.0
-_SHORTEST_OUTAGE_SECS = 3.0
-_OUTAGE_SECS = 5.0
 _MOST_UNLOGGED = 10_000
 _INPUTS = (
     r"OneShotIterator|Iterator(V2)?$|MultiDeviceIterator$|\w*(FIFO|Shuffle|Priority)Queue|\w+Reader(V2)?$"
@@ -69,8 +67,7 @@ class Reporter:
         self._last_fault: object = None
         self._recovered_at = 0.0
         self._snapshot_age_secs: float | None = None
-        self._outage: tuple[float, float, dict[str, Any]] | None = None
-        """When it began, when it was last told of, and how."""
+        self.outages = Outages(state, self._emit_outage)
 
     def begin_log(self, directory: RunDirectory) -> None:
         """For a session that has learnt its directory only now."""
@@ -108,25 +105,9 @@ class Reporter:
             events.START, step=outcome.step, action=outcome.action, cause=cause, seconds=seconds, **figures
         )
 
-    def waiting(self, away: Mapping[str, Probe], waited_secs: float) -> None:
-        now = time.monotonic()
-        began, told_at, _ = self._outage or (now - waited_secs, -_OUTAGE_SECS, {})
-        if (
-            self._state.now.start is None
-            or now - began < _SHORTEST_OUTAGE_SECS
-            or now - told_at < _OUTAGE_SECS
-        ):
-            return
-        cause = " and ".join(f"{task} {each.status.value}" for task, each in away.items())
-        fields = {"where": ", ".join(away), "cause": cause, "step": self._progress.step}
-        self._outage = began, now, fields
-        self.emit(events.OUTAGE, seconds=now - began, snapshot_age_secs=self._snapshot_age_secs, **fields)
-
-    def end_outage(self) -> None:
-        """For one that has passed by itself. A recovery ends any other."""
-        outage, self._outage = self._outage, None
-        if outage is not None:
-            self.emit(events.OUTAGE, action=events.ENDED, seconds=time.monotonic() - outage[0], **outage[2])
+    def _emit_outage(self, **fields: Any) -> None:
+        age = self._snapshot_age_secs
+        self.emit(events.OUTAGE, step=self._progress.step, snapshot_age_secs=age, **fields)
 
     def absence(self, task: str, is_absent: bool, seconds: float) -> None:
         if self._state.now.phase is Phase.CLOSING:
@@ -158,7 +139,7 @@ class Reporter:
         if is_echo and outcome.action == "rejoin" and batches is not None and batches.skipped == 0:
             logger.debug("The same fault again, with no run in between (%s).", fault.cause)
             return
-        self._outage = None
+        self.outages.end_by_recovery()
         seconds, where = time.monotonic() - fault.since, outcome.lost_servers or fault.where
         step, lost, done = self._progress.step, self._progress.take_steps_lost(), _DONE[outcome.action]
         if outcome.action == "restore":
@@ -210,7 +191,7 @@ class Reporter:
     def progress(self, snapshot_age_secs: float | None) -> None:
         if time.monotonic() - self._last_progress >= _PROGRESS_SECS:
             self._last_progress = time.monotonic()
-            self._snapshot_age_secs = self._snapshot_age_secs if self._outage else snapshot_age_secs
+            self._snapshot_age_secs = self._snapshot_age_secs if self.outages.is_on else snapshot_age_secs
             self.emit(events.PROGRESS, step=self._progress.step, snapshot_age_secs=snapshot_age_secs)
 
     def _mark_rollback(self, step: int | None) -> None:

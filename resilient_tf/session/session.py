@@ -399,7 +399,7 @@ class ResilientSession(ProtectedSession):
             state,
             HealthMonitor(job, state, events, markers, peers, progress, reporter),
             self._local_set_up,
-            PeerWaits(job, state, runner, peers, tokens),
+            PeerWaits(job, state, runner, peers, tokens, reporter.outages),
             BlockedRuns(job, runner, progress),
             confirm,
             self._recovered,

@@ -198,7 +198,9 @@ class Story:
     def away(self) -> dict[str, float]:
         """The tasks that do not answer, and since when."""
         outage = self.outage
-        awaited = dict.fromkeys(outage.where.split(", "), outage.time - outage.seconds) if outage else {}
+        awaited = {}
+        if outage is not None and outage.where:
+            awaited = dict.fromkeys(outage.where.split(", "), outage.time - outage.seconds)
         return {**self.absent, **awaited} if self._end is None else {}
 
     def faults(self) -> list[Fault]:

@@ -8,10 +8,13 @@ import pytest
 
 import resilient_tf as rtf
 from resilient_tf.cli import main
+from resilient_tf.cluster import ps_exit
+from resilient_tf.cluster.probe import Status
 from resilient_tf.recovery import worker
 from resilient_tf.runtime import preemption
 from resilient_tf.runtime.compat import tf
 from resilient_tf.session.local_setup import NotReadyInTime
+from resilient_tf.testing import ClusterError
 
 from .programs import (
     FOREVER,
@@ -74,6 +77,29 @@ def test_a_server_exits_though_another_has_gone_as_the_chief_ends(make_cluster):
     cluster.start(_end_once_struck, (False,), ps=serve_until_finished)
     struck_by(cluster, lambda: cluster.kill("ps:0"))
     assert [cluster.wait_for_exit(task, timeout=30).status for task in ("ps:1", "worker:0")] == [0, 0]
+
+
+def _chief_ends_first(task):
+    if task.is_chief:
+        return _end_once_struck(task, is_open=True)
+    return train(task, FOREVER, {"directory": None})
+
+
+def _short_wait_for_the_dead():
+    ps_exit._ABSENCE_SECS[Status.DOWN] = 0.5
+
+
+@slow
+def test_a_server_outwaits_a_frozen_worker_and_not_a_dead_one(make_cluster):
+    cluster = make_cluster(ps=1, setup=_short_wait_for_the_dead)
+    cluster.start(_chief_ends_first, ps=serve_until_finished)
+    cluster.wait_for_step(task="worker:1")
+    struck_by(cluster, lambda: cluster.freeze("worker:1"))
+    assert cluster.wait_for_exit("worker:0").status == 0
+    with pytest.raises(ClusterError, match="ps:0 to exit"):
+        cluster.wait_for_exit("ps:0", timeout=6)
+    cluster.kill("worker:1")
+    assert cluster.wait_for_exit("ps:0", timeout=30).status == 0
 
 
 def _two_sessions(task):

@@ -6,7 +6,8 @@ import resilient_tf as rtf
 from resilient_tf.runtime.compat import tf
 from resilient_tf.testing import hosts
 
-from .programs import all_step, finish, start, wait_for_snapshot
+from .programs import all_step, build, finish, impatient, start, wait_for_snapshot
+from .test_outages import ask  # noqa: F401
 
 IS_OLD = tf.__version__.startswith("1.")
 pytestmark = [
@@ -67,6 +68,38 @@ def test_a_frozen_chief_that_wakes_beside_its_replacement_stops(cluster):
     assert finish(cluster).steps_lost == 0
 
 
+def _in_lock_step(task, directory):
+    model = build(task, coupling="sync")
+    hook = model["optimizer"].make_session_run_hook(task.is_chief, num_tokens=0)
+    with rtf.ResilientMonitoredSession(task.master, task.is_chief, directory, hooks=[hook]) as sess:
+        while not sess.should_stop():
+            sess.run(model["train_op"])
+
+
+def test_a_replaced_chief_leaves_no_call_that_takes_the_next_gradients(make_cluster):
+    cluster = make_cluster(separate_hosts=True, setup=rtf.install)
+    cluster.start(_in_lock_step, (str(cluster.shared / "run"),))
+    cluster.wait_for_step(30)
+    cluster.wait_until(lambda: (cluster.shared / "run" / "checkpoint").exists())
+    reached = cluster.step
+    for strike in (cluster.unplug, cluster.replace):
+        strike("ps:0")
+        strike("worker:0")
+    all_step(cluster)
+    cluster.wait_for_step(reached + 50)
+    assert "could not be drained" not in cluster.result()["worker:0"].log
+
+
+def test_a_partition_between_two_servers_shows_and_ends_with_their_names(make_cluster, ask):  # noqa: F811
+    cluster = make_cluster(workers=1, separate_hosts=True, setup=rtf.install, env=impatient(15))
+    run = cluster.shared / "run"
+    start(cluster, workers=1, directory=str(run), coupling="sync")
+    cluster.partition("ps:0", "ps:1")
+    cluster.wait_until(lambda: ask("report", run)["is_held_up"])
+    assert sorted(ask("report", run)["away"]) == ["/job:ps/task:0", "/job:ps/task:1"]
+    assert "Mend the network between them" in cluster.wait_for_exit("worker:0", timeout=120).error
+
+
 def test_a_stock_server_follows_a_move_or_is_named(make_cluster):
     cluster = make_cluster(
         workers=1, separate_hosts=True, env={"RESILIENT_TF_GIVE_UP_AFTER_SECS": 15 if IS_OLD else 120}
@@ -76,7 +109,7 @@ def test_a_stock_server_follows_a_move_or_is_named(make_cluster):
     cluster.freeze("ps:1")
     cluster.replace("ps:1")
     if IS_OLD:
-        assert "Restart /job:ps/task:0. " in cluster.wait_for_exit("worker:0", timeout=120).error
+        assert "another host, restart /job:ps/task:0:" in cluster.wait_for_exit("worker:0", timeout=120).error
     else:  # Its gRPC gives up on the old host by itself.
         cluster.wait_for_log("worker:0", "went back to", timeout=120)
         all_step(cluster, 1)

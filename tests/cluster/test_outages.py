@@ -75,6 +75,21 @@ def test_a_dead_worker_shows_until_it_is_back(make_cluster, ask):
 
 
 @slow
+def test_a_barrier_that_waits_for_a_worker_is_an_outage(make_cluster, ask):
+    cluster = make_cluster(ps=1)
+    run = cluster.shared / "run"
+    start(cluster, directory=str(run), coupling="barrier")
+    cluster.freeze("worker:1")
+    cluster.wait_until(lambda: ask("report", run)["is_held_up"])
+    report = ask("report", run)
+    assert list(report["away"]) == ["/job:worker/task:1"] and report["goodput"] < 0.9
+    assert report["alerts"][0].endswith("No work is lost.")
+    cluster.heal("worker:1")
+    cluster.wait_until(lambda: not ask("report", run)["is_held_up"])
+    all_step(cluster)
+
+
+@slow
 def test_a_rollback_under_a_live_job_is_refused(make_cluster, ask):
     cluster = make_cluster(ps=1, workers=1)
     run = cluster.shared / "run"

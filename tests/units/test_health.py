@@ -7,7 +7,10 @@ import pytest
 
 from resilient_tf.cluster import peers
 from resilient_tf.cluster.health import HealthCheck, Stall
+from resilient_tf.cluster.links import Link, links_in
+from resilient_tf.cluster.placement import Placement
 from resilient_tf.cluster.probe import Probe, Status
+from resilient_tf.runtime.compat import tf
 
 
 @pytest.mark.parametrize(
@@ -41,3 +44,18 @@ def test_while_one_server_is_away_only_that_one_is_probed(monkeypatch):
     check = HealthCheck(peers.Peers(topology, addresses, ""), topology.task, 60)
     assert check.wait_for_peers(60, RuntimeError, pauses.append) == "/job:ps/task:7"
     assert (asked.count("server7:1"), len(asked)) == (31, 31 + 2 * 19)
+
+
+def test_only_the_links_that_the_graph_uses_are_tested():
+    with tf.Graph().as_default() as graph:
+        with tf.device("/job:ps/task:1"):
+            value = tf.random.uniform([])
+        with tf.device("/job:worker/task:0"):
+            relayed = tf.identity(value)
+        with tf.device("/job:ps/task:2"):
+            after = tf.identity(relayed)
+        with tf.device("/job:ps"), tf.control_dependencies([after]):
+            tf.no_op()
+    servers = tuple(f"/job:ps/task:{index}" for index in range(3))
+    placement = Placement(servers, frozenset(servers), servers, (*servers, "/job:worker/task:0"), (), ())
+    assert links_in(graph, placement) == {Link(receiver=servers[0], sender=servers[2])}

@@ -1,0 +1,97 @@
+"""Tests the links between parameter servers, which no heartbeat travels."""
+
+from __future__ import annotations
+
+import functools
+import time
+from typing import Any, Collection, NamedTuple
+
+from ..calls import Call, ConnectionLost, in_parallel
+from ..runtime.compat import tf
+from ..runtime.connection import Connection
+from .peers import Peers
+from .placement import Placement
+
+_ROUND_SECS = 4.0
+_ANSWER_MILLISECONDS = 3000
+_MOST_IN_A_ROUND = 16
+
+
+class Link(NamedTuple):
+    """The receiver of a tensor dials its sender."""
+
+    receiver: str
+    sender: str
+
+
+def links_in(graph: Any, placement: Placement) -> set[Link]:
+    """A firewall may well close the others."""
+
+    @functools.lru_cache(maxsize=None)
+    def host_of(device: str) -> str | None:
+        task = placement.task_for(device)
+        return task if task in placement.hosts else None
+
+    hosts = {op: host_of(op.device) for op in graph.get_operations()}
+    return {
+        Link(receiver, sender)
+        for op, receiver in hosts.items()
+        if receiver
+        for sender in map(hosts.get, (*(each.op for each in op.inputs), *op.control_inputs))
+        if sender and sender != receiver
+    }
+
+
+class LinkCheck:
+    """Works in rounds, in the background. One thread calls it."""
+
+    def __init__(self, graph: Any, placement: Placement, peers: Peers) -> None:
+        self._users_graph, self._placement, self._peers = graph, placement, peers
+        self._graph: Any = None
+        self._transfers: dict[Link, Any] = {}
+        self._tested_at: dict[Link, float] = {}
+        self._round: Call | None = None
+        self._next_round = 0.0
+
+    def tick(self, connection: Connection, suspects: Collection[Link]) -> list[Link] | None:
+        """The broken links, if a round has just ended. It returns at once."""
+        last, now = self._round, time.monotonic()
+        if last is not None and last.done():
+            self._round = None
+            ended, broken = last.result()
+            return broken if now - ended < _ROUND_SECS else None
+        if last is None and now >= self._next_round:
+            self._next_round = now + _ROUND_SECS
+            self._round = Call(lambda: self._test(connection, suspects)).start()
+        return None
+
+    def _test(self, connection: Connection, suspects: Collection[Link]) -> tuple[float, list[Link]]:
+        if self._graph is None:
+            self._build()
+        links = sorted(self._transfers, key=lambda each: (each not in suspects, self._tested_at.get(each, 0)))
+        links = links[:_MOST_IN_A_ROUND]
+        self._tested_at.update(dict.fromkeys(links, time.monotonic()))
+        carried = in_parallel([functools.partial(self._carries, connection, link) for link in links])
+        failed = [link for link, works in zip(links, carried) if not works]
+        # A server that is away is the heartbeat's to report.
+        probes = self._peers.probe({task for link in failed for task in link})
+        away = {task for task, each in probes.items() if not each.present}
+        return time.monotonic(), sorted(link for link in failed if away.isdisjoint(link))
+
+    def _build(self) -> None:
+        graph = tf.Graph()
+        with graph.as_default():
+            for link in links_in(self._users_graph, self._placement):
+                with tf.device(f"{link.sender}/device:CPU:0"):
+                    value = tf.random.uniform([])  # A constant would be copied, not sent.
+                with tf.device(f"{link.receiver}/device:CPU:0"):
+                    self._transfers[link] = tf.identity(value)
+        self._graph = graph
+
+    def _carries(self, connection: Connection, link: Link) -> bool:
+        options = tf.RunOptions(timeout_in_ms=_ANSWER_MILLISECONDS)
+        try:
+            connection.run_side(self._graph, self._transfers[link], options=options)
+        except (ConnectionLost, tf.errors.OpError):
+            return False
+        return True
