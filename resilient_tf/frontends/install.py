@@ -158,7 +158,8 @@ def _protect_classes() -> None:
 def _replace(replacements: Mapping[str, tuple[Any, Any]]) -> None:
     """Rebinds each name in every module that holds the stock object under it, the script's included."""
     for module_name, module in list(sys.modules.items()):
-        if module_name.partition(".")[0] == _PACKAGE or not isinstance(module, types.ModuleType):
+        # Not isinstance(), which believes the stand-ins of cffi and others that they are modules.
+        if module_name.partition(".")[0] == _PACKAGE or not issubclass(type(module), types.ModuleType):
             continue
         # Not getattr(), which would make lazy modules load.
         namespace = object.__getattribute__(module, "__dict__")

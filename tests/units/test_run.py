@@ -37,6 +37,16 @@ def test_the_script_sees_its_usual_world(run, tmp_path, words):
     assert ended.returncode == 7
 
 
+def test_an_object_that_only_claims_to_be_a_module_is_left_alone(run):
+    source = """
+        import sys, types
+        sys.modules["claimant"] = type("Lib", (), {"__slots__": (), "__class__": types.ModuleType})()
+        import tensorflow.compat.v1 as tf
+        print(tf.train.Supervisor.__module__)
+    """
+    assert run(source, "job.py").stdout == "resilient_tf.frontends.supervisor\n"
+
+
 @pytest.mark.parametrize(
     ("error", "status"),
     [
