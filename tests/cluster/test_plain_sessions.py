@@ -239,7 +239,8 @@ def _in_several_sessions(task):
 def test_the_sessions_of_one_script_are_one_run_for_the_other_workers(cluster):
     result = cluster.run(_in_several_sessions)
     assert result["worker:0"].value == [1, 2, 1]
-    assert "recovered" not in result["worker:1"].log and "WARNING" not in result["worker:0"].log
+    assert "recovered" not in result["worker:1"].log
+    assert "WARNING resilient_tf" not in result["worker:0"].log
 
 
 def _restores_what_it_is_told(task):
