@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -75,7 +76,9 @@ class Restarter:
         if number in _STOPPING:
             self._stopped_by = number
         if self._child is not None and not (number in _FROM_TERMINAL and _is_in_foreground()):
-            self._child.send_signal(number)
+            # The handler may run between `wait` reaping the script and noting its status.
+            with contextlib.suppress(ProcessLookupError):
+                self._child.send_signal(number)
 
 
 def _is_in_foreground() -> bool:
