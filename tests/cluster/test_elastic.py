@@ -47,6 +47,7 @@ def test_half_the_workers_die_for_good(make_cluster, kind):
     )
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("wrapper", ["monitored", pytest.param("supervisor", marks=slow)])
 def test_the_queue_goes_back_with_the_weights(make_cluster, wrapper):
     cluster = make_cluster()
@@ -62,6 +63,7 @@ def test_the_queue_goes_back_with_the_weights(make_cluster, wrapper):
     assert missed == 0 and repeated <= RECORDS // 4
 
 
+@pytest.mark.long
 def test_sigterm_hands_back_at_once_and_a_late_worker_helps(make_cluster, capsys):
     cluster = make_cluster(ps=1, workers=4)
     elastic.start(cluster, only=["ps:0", "worker:0", "worker:1"], pause=0.06)

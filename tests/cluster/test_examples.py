@@ -68,6 +68,7 @@ def test_euler_keeps_its_count_of_finished_workers(cluster, counter):
     assert saved(cluster.disk("worker:0") / "ckpt", "embeddings").shape == (100, 8)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("counter", ["local", pytest.param("global", marks=slow)])
 def test_eulers_count_of_finished_workers_outlives_its_server(cluster, counter):
     cluster.start(
@@ -86,6 +87,7 @@ def _pretrain(directory):
         tf.train.Saver().save(sess, str(directory / "pretrained"), write_state=False)
 
 
+@pytest.mark.long
 def test_object_detection_warm_starts_and_trains_through_resets(cluster):
     _pretrain(cluster.disk("worker:0"))
     cluster.start(example("object_detection", "--fine_tune_checkpoint=pretrained", "--steps=700"))
@@ -178,6 +180,7 @@ def test_an_estimator_loses_no_step_and_is_evaluated_and_exported(make_cluster, 
     assert "with nothing protected" not in result[exporter].log
 
 
+@pytest.mark.long
 @pytest.mark.skipif(not hasattr(tf, "estimator"), reason="This TensorFlow has no Estimator.")
 @pytest.mark.timeout(600)
 def test_a_one_epoch_estimator_trains_each_record_once_through_four_faults(make_cluster):
@@ -201,6 +204,7 @@ def test_a_one_epoch_estimator_trains_each_record_once_through_four_faults(make_
     assert max(off_by) <= 4
 
 
+@pytest.mark.long
 @pytest.mark.skipif(not hasattr(tf, "estimator"), reason="This TensorFlow has no Estimator.")
 @pytest.mark.timeout(600)
 def test_an_elastic_estimator_finishes_its_epoch_while_workers_come_and_go(make_cluster):

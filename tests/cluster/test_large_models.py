@@ -116,6 +116,7 @@ def layer_files(cluster, task):
     return [each for each in paths if each.match("[0-9]*-*.data*")]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("route", "resource"),
     [
@@ -155,6 +156,7 @@ def _with_long_chains(task, **settings):
     return _train(task, **settings)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("damage", ["flipped", pytest.param("missing", marks=slow)])
 def test_a_damaged_increment_falls_back_to_the_last_whole_chain(make_cluster, damage):
     cluster = make_cluster(workers=1)

@@ -146,6 +146,7 @@ def _one_epoch(task, directory):
             return sess.run(seen)
 
 
+@pytest.mark.long
 def test_each_record_is_trained_once_through_a_lost_server_and_sigterm_under_a_root(make_cluster, tmp_path):
     cluster = make_cluster(workers=1, env={"RESILIENT_TF_ROOT": tmp_path / "shared" / "root"})
     cluster.start(_one_epoch, ("run",))

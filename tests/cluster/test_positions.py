@@ -38,6 +38,7 @@ def off_by(cluster, epochs=1):
     return max(map(sum, tally(cluster, epochs)))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_position_outlives_each_fault(make_cluster, kind):
     cluster = make_cluster()
@@ -53,6 +54,7 @@ def test_each_position_outlives_each_fault(make_cluster, kind):
     assert off_by(cluster, 2 if kind == "two epochs" else 1) <= (10 if kind == "cursor" else 5), logs(cluster)
 
 
+@pytest.mark.long
 def test_the_log_and_the_events_give_a_true_bound(make_cluster):
     cluster = make_cluster()
     one_epoch.start(cluster, "one-shot")
@@ -76,6 +78,7 @@ def stop_half_way(cluster, kind="one-shot", **settings):
     return max(cluster.shared.glob("run/.resilient_tf.*.positions"), key=lambda path: path.stat().st_mtime_ns)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["one-shot", pytest.param("queue runners", marks=slow)])
 def test_a_job_that_is_stopped_whole_resumes_its_input(make_cluster, kind):
     cluster = make_cluster()
@@ -115,6 +118,7 @@ def test_the_positions_of_a_finished_run_are_not_for_the_next(make_cluster):
     assert list(cluster.wait().values.values()) == [BATCHES, BATCHES]
 
 
+@pytest.mark.long
 def test_a_loop_that_feeds_follows_its_position(make_cluster):
     cluster = make_cluster()
     one_epoch.start(cluster, "feeds", pauses=(0.03, 0.005))
@@ -127,6 +131,7 @@ def test_a_loop_that_feeds_follows_its_position(make_cluster):
     assert off_by(cluster) <= 3, logs(cluster)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("wrapper", ["monitored", "supervisor"])
 def test_the_last_checkpoint_waits_for_the_other_workers_input(make_cluster, wrapper):
     cluster = make_cluster()
@@ -146,6 +151,7 @@ def test_a_chief_that_the_script_stops_does_not_wait(make_cluster):
     assert cluster.result()["worker:1"].status is None
 
 
+@pytest.mark.long
 def test_the_work_of_a_worker_that_has_left_outlives_a_server(make_cluster):
     cluster = make_cluster()
     one_epoch.start(cluster, "one-shot", pauses=(0.02, 0), options={"snapshot_budget": 1e-4})

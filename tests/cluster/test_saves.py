@@ -59,6 +59,7 @@ def _swapping(task, how):
             time.sleep(0.005)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("how", ["subclass", "other hooks"])
 def test_weights_that_are_swapped_in_around_a_save_are_what_it_holds(make_cluster, how):
     cluster = make_cluster(ps=1, setup=_late_captures)
@@ -106,6 +107,7 @@ def _last_save_meets_a_fault(task, how):
     supervisor.saver.save(sess, "run/model.ckpt", 50)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("how", ["hook", "after the stop"])
 def test_a_last_save_that_spans_a_rollback_takes_its_true_name_and_the_run_is_not_finished(make_cluster, how):
     cluster = make_cluster(workers=1)

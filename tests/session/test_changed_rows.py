@@ -114,6 +114,7 @@ actions = st.one_of(
 )
 
 
+@pytest.mark.long
 @settings(
     max_examples=15, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck)
 )

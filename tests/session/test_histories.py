@@ -328,6 +328,7 @@ class HistoriesWithARoot(Histories):
     our_kind = RootedSide
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("machine", [Histories, HistoriesWithARoot])
 def test_any_history_leaves_what_stock_leaves(machine, monkeypatch):
     monkeypatch.setattr(local, "_flush", lambda path: None)
