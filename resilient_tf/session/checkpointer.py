@@ -273,11 +273,22 @@ class Checkpointer:
     def _capture_and_queue(self, save: Save, urgency: Urgency, caller: Caller) -> futures.Future[str]:
         if self._routes.is_through_servers(save.saver, save.directory):
             return self._save_on_servers(save, urgency, caller)
-        snapshot = self._dispatcher.call(
-            lambda connection: self._snapshotter.capture(connection, save.saver, save.directory.local_path),
-            caller,
-        )
-        return self._queue_capture(save, snapshot, urgency)
+
+        def capture(connection: Connection) -> Snapshot:
+            snapshot = self._snapshotter.capture(connection, save.saver, save.directory.local_path)
+            try:
+                self._snapshot_for(save, connection)
+            except BaseException:
+                self._store.release(snapshot)
+                raise
+            return snapshot
+
+        return self._queue_capture(save, self._dispatcher.call(capture, caller), urgency)
+
+    def _snapshot_for(self, save: Save, connection: Connection) -> None:
+        """Once the save has its serial. Its commit outdates the snapshots before, and may be none itself."""
+        if self._snapshotter.enabled and self._outdates_snapshots(save) and self._store.route() != SPOOL:
+            self._snapshotter.secure(connection, is_saving=True)
 
     def _queue_capture(self, save: Save, snapshot: Snapshot, urgency: Urgency) -> futures.Future[str]:
         commit = self._queue_snapshot(save, snapshot, urgency)
@@ -312,7 +323,10 @@ class Checkpointer:
             held = None if step is None else int(connection.run_on(step.graph, step))
             named = dataclasses.replace(save, step=self._true_step(save.step, held))
             write = functools.partial(save.directory.commit_in_place, save_on)
-            tries.append(self._queue(named, urgency, self._clock.next_serial(), held, True, write))
+            serial = self._clock.next_serial()
+            if urgency is not Urgency.LAST:
+                self._snapshot_for(save, connection)
+            tries.append(self._queue(named, urgency, serial, held, True, write))
             if isinstance(tries[-1].exception(), (ConnectionLost, tf.errors.OpError)):
                 tries[-1].result()
 
@@ -337,7 +351,7 @@ class Checkpointer:
             prefix = commit(
                 Commit(save.name, stamp, save.retention, finite, is_whole, meta_graph, suffix, lists)
             )
-            if is_whole and lists and save.directory is self._job.plan.directory:
+            if lists and self._outdates_snapshots(save):
                 self._snapshotter.note_commit(serial)
             self._reporter.emit(
                 events.CHECKPOINT, step=step, where=save.name, seconds=time.monotonic() - began
@@ -353,6 +367,9 @@ class Checkpointer:
 
     def _is_whole(self, save: Save) -> bool:
         return save.write_state and self._contents.is_like_ours(save.saver)
+
+    def _outdates_snapshots(self, save: Save) -> bool:
+        return self._is_whole(save) and save.directory is self._job.plan.directory
 
     def _stamp(self, serial: int) -> Stamp:
         return Stamp(self._state.now.run.id, self._state.now.run.name, serial)

@@ -131,10 +131,7 @@ class Loader:
             self.secure(connection)
 
     def secure(self, connection: Connection) -> None:
-        """Until there is a snapshot, a lost server would leave nothing to go back to."""
-        # A variable may be left for local_init_op to initialise. The next snapshot will do, then.
-        with contextlib.suppress(tf.errors.FailedPreconditionError, tf.errors.NotFoundError):
-            self._snapshotter.take(connection)
+        self._snapshotter.secure(connection)
 
     def is_initialised(self, connection: Connection) -> bool:
         samples = {each.task: each for each in self._hosted_state()}

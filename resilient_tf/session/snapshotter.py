@@ -12,6 +12,7 @@ from ..checkpoint.meter import Meter, SlowLinkError
 from ..clock import Clock
 from ..log import Warnings
 from ..recovery.state import SharedState
+from ..runtime.compat import tf
 from ..runtime.connection import Connection
 from ..runtime.step_lock import STEP_PATIENCE_SECS, StepLock
 from ..snapshots.link_check import LinkCheck
@@ -107,6 +108,12 @@ class Snapshotter:
             earlier, self._dropped_secs = self._dropped_secs, time.monotonic() - began
             self.postpone(max(min(earlier, self._dropped_secs) / budget, _RETRY_SECS))
             self._warnings.once("slow", f"The link is slow ({error}), so snapshots give way to training.")
+
+    def secure(self, connection: Connection, is_saving: bool = False) -> None:
+        """Takes a snapshot now, because a lost server would leave none to go back to."""
+        # A variable may be left for local_init_op to initialise. The next snapshot will do, then.
+        with contextlib.suppress(tf.errors.FailedPreconditionError, tf.errors.NotFoundError):
+            self.take(connection, self._patience_secs if is_saving else float("inf"))
 
     def answer_requests(self, connection: Connection) -> None:
         """Those of workers that are about to leave."""

@@ -13,7 +13,7 @@ from resilient_tf.checkpoint import slices
 from resilient_tf.runtime.compat import tf
 from resilient_tf.snapshots import chains, large_variables, layer_routes, schedule, tracked
 
-from .programs import FOREVER, all_step, finish, spooled, wait_for_snapshot
+from .programs import FOREVER, all_step, finish, spooled, struck_by, wait_for_snapshot, wait_for_strike
 
 slow = pytest.mark.slow
 ROWS = 40_000
@@ -147,6 +147,41 @@ def test_losing_each_server_in_turn_ends_bit_identical_to_stock(make_cluster, ro
     assert "damaged" not in log and "snapshot failed" not in log
     assert not [path for task in cluster.tasks for path in layer_files(cluster, task)]
     assert not list(cluster.shared.glob("run/*snapshots*"))
+
+
+def _struck_after_a_save(task, directory, options):
+    _scale_down()
+    schedule.LEAST_INTERVAL_SECS = FOREVER
+    _, train_op = _model(task, resource=True)
+    scaffold = tf.train.Scaffold(saver=tf.train.Saver(sharded=True))
+    unsaved = []
+    for server in range(2):
+        with tf.device(f"/job:ps/task:{server}"):
+            unsaved += [tf.Variable(0.0), tf.Variable(0.0, collections=[tf.GraphKeys.LOCAL_VARIABLES])]
+    step = [train_op, [each.assign_add(1) for each in unsaved]]
+    with rtf.ResilientMonitoredSession(
+        task.master, True, directory, scaffold, resilience=rtf.Options(**options)
+    ) as sess:
+        for number in range(30):
+            sess.run(step)
+            if number == 20:
+                scaffold.saver.save(sess, f"{directory}/model.ckpt", number)
+                wait_for_strike(task)
+        return [float(each) for each in sess.run(unsaved)]
+
+
+@pytest.mark.parametrize("route", ["peers", "directory", pytest.param("spool", marks=slow)])
+def test_what_the_saver_leaves_out_outlives_a_server_lost_just_after_a_save(make_cluster, route):
+    cluster = make_cluster(workers=1)
+    directory = str(cluster.shared / "run") if route == "directory" else "run"
+    cluster.start(_struck_after_a_save, (directory, {} if route == "spool" else SMALL_SPOOL))
+
+    def strike():
+        assert spooled(cluster)[-1]["route"] == route
+        cluster.restart("ps:0")
+
+    chief = struck_by(cluster, strike).wait()["worker:0"]
+    assert chief.value == [30] * 4 and "went back to a snapshot at step 21" in chief.log
 
 
 def _with_long_chains(task, **settings):
