@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import threading
 import time
 from concurrent import futures
 from typing import Any
@@ -24,6 +25,8 @@ from .probe import Status
 _POLL_SECS = 0.5
 _LOOK_SECS = 5.0
 _ANNOUNCE_SECS = 20.0
+# A task opens no session while it closes one, which waits for tf.data's threads. Its tuner naps up to 60 s.
+_CLOSING_SECS = 90.0
 # How long a worker that never said goodbye must be away before it counts as gone. A silent one may only be
 # frozen, but nothing that it trains is saved once the chief has exited.
 _ABSENCE_SECS = {Status.DOWN: 10.0, Status.SILENT: 120.0}
@@ -76,10 +79,13 @@ def join_until_finished(server: Any) -> None:
         there.close()
 
 
-def announce_exit(master: str, placement: Placement, peers: Peers, ours: Marker) -> None:
+def announce_exit(
+    master: str, placement: Placement, peers: Peers, ours: Marker, closed: threading.Event
+) -> None:
     """For the chief, as its process ends cleanly. It does nothing if another session has begun since."""
     untold = [host for host in placement.hosts if host not in ("", ours.chief)]
-    deadline = time.monotonic() + _ANNOUNCE_SECS
+    began = time.monotonic()
+    deadline = began + _ANNOUNCE_SECS
     # Some versions of Python start no thread at exit.
     with contextlib.suppress(RuntimeError):
         while untold and time.monotonic() < deadline:
@@ -89,10 +95,13 @@ def announce_exit(master: str, placement: Placement, peers: Peers, ours: Marker)
             present = [host for host in untold if statuses.get(host) is not Status.SILENT]
             # A session waits for every task that it sees, and a server that has been told soon exits.
             filters = [*present, ours.chief] if ours.chief in placement.used else placement.side_filters
+            is_closing = not closed.is_set() and time.monotonic() < began + _CLOSING_SECS
             if present and _tell(Connection(master, None, side_config(list(filters))), present, ours):
                 untold = [host for host in untold if host not in present]
-            else:
-                time.sleep(_POLL_SECS)
+                continue
+            time.sleep(_POLL_SECS)
+            if present and is_closing:
+                deadline = time.monotonic() + _ANNOUNCE_SECS
     if untold:
         log.logger.warning("The news that the job is over did not reach %s.", ", ".join(untold))
 

@@ -266,7 +266,10 @@ class Shutdown:
                 logger.warning("The cluster was not told that %s has finished (%s).", job.task, reason)
         marker = self._state.now.marker
         if job.owns_run and marker is not None and ending is FINISHED:
-            announce = functools.partial(announce_exit, job.plan.master, job.placement, self._peers, marker)
+            closed = self._state.now.connection.closed
+            announce = functools.partial(
+                announce_exit, job.plan.master, job.placement, self._peers, marker, closed
+            )
             process.at_end(job.plan.master, _if_clean(announce))
 
     def _record_end(self, ending: Ending, error: BaseException | None) -> None:

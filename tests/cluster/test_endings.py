@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 import time
 
 import pytest
@@ -100,6 +101,34 @@ def test_a_server_outwaits_a_frozen_worker_and_not_a_dead_one(make_cluster):
         cluster.wait_for_exit("ps:0", timeout=6)
     cluster.kill("worker:1")
     assert cluster.wait_for_exit("ps:0", timeout=30).status == 0
+
+
+def _end_with_a_pipeline_that_is_slow_to_stop(task):
+    ps_exit._ANNOUNCE_SECS = ps_exit._LOOK_SECS = 2
+    is_reading = threading.Event()
+
+    def read(number):
+        if number:
+            is_reading.set()
+            time.sleep(10)
+        return number
+
+    model = build(task)
+    with tf.device("/job:worker/task:0"):
+        numbers = tf.data.Dataset.range(2).map(lambda each: tf.py_func(read, [each], tf.int64)).prefetch(1)
+        batch = tf.data.make_one_shot_iterator(numbers).get_next()
+    options = rtf.Options(keep_input_position=False)
+    with rtf.ResilientMonitoredSession(task.master, task.is_chief, resilience=options) as sess:
+        sess.run([model["train_op"], batch])
+        return is_reading.wait(30)
+
+
+def test_the_servers_exit_though_the_chiefs_session_is_slow_to_close(make_cluster):
+    cluster = make_cluster(workers=1)
+    cluster.start(_end_with_a_pipeline_that_is_slow_to_stop, ps=serve_until_finished)
+    chief = cluster.wait_for_exit("worker:0", timeout=60)
+    assert chief.value and "did not reach" not in chief.log
+    assert [cluster.wait_for_exit(task, timeout=30).status for task in ("ps:0", "ps:1")] == [0, 0]
 
 
 def _two_sessions(task):
