@@ -286,9 +286,9 @@ class Checkpointer:
         return self._queue_capture(save, self._dispatcher.call(capture, caller), urgency)
 
     def _snapshot_for(self, save: Save, connection: Connection) -> None:
-        """Once the save has its serial. Its commit outdates the snapshots before, and may be none itself."""
-        if self._snapshotter.enabled and self._outdates_snapshots(save) and self._store.route() != SPOOL:
-            self._snapshotter.secure(connection, is_saving=True)
+        """Once the save has its serial, since its commit outdates the snapshots before that."""
+        if self._outdates_snapshots(save):
+            self._snapshotter.secure_beside_save(connection)
 
     def _queue_capture(self, save: Save, snapshot: Snapshot, urgency: Urgency) -> futures.Future[str]:
         commit = self._queue_snapshot(save, snapshot, urgency)

@@ -128,10 +128,7 @@ class Loader:
         if source != SNAPSHOT:
             self._store.discard()
         if source == INITIALISERS or (source != SNAPSHOT and self._plan.directory is None):
-            self.secure(connection)
-
-    def secure(self, connection: Connection) -> None:
-        self._snapshotter.secure(connection)
+            self._snapshotter.secure(connection)
 
     def is_initialised(self, connection: Connection) -> bool:
         samples = {each.task: each for each in self._hosted_state()}

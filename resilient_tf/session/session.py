@@ -305,7 +305,7 @@ class ResilientSession(ProtectedSession):
         self._snapshotter = snapshotter = Snapshotter(
             job, state, store, contents, progress, step_lock, redo_log, keeper, confirm, clock
         )
-        self._loader = loader = Loader(
+        loader = Loader(
             job,
             state,
             self,
@@ -429,7 +429,7 @@ class ResilientSession(ProtectedSession):
         outcome = controller.start()
         spawn("controller", controller.serve)
         if self._handover and outcome.action == "adopt" and (is_own or self._handover.has_written):
-            self._dispatcher.call(self._loader.secure)
+            self._dispatcher.call(self._snapshotter.secure)
         guard = self._local_set_up.start_guard
         if guard is not None and not is_own:
             self._runner.spare_late_variables(guard.narrowed(lambda holder: holder not in job.model.locals))

@@ -109,11 +109,15 @@ class Snapshotter:
             self.postpone(max(min(earlier, self._dropped_secs) / budget, _RETRY_SECS))
             self._warnings.once("slow", f"The link is slow ({error}), so snapshots give way to training.")
 
-    def secure(self, connection: Connection, is_saving: bool = False) -> None:
+    def secure(self, connection: Connection, patience_secs: float = float("inf")) -> None:
         """Takes a snapshot now, because a lost server would leave none to go back to."""
         # A variable may be left for local_init_op to initialise. The next snapshot will do, then.
         with contextlib.suppress(tf.errors.FailedPreconditionError, tf.errors.NotFoundError):
-            self.take(connection, self._patience_secs if is_saving else float("inf"))
+            self.take(connection, patience_secs)
+
+    def secure_beside_save(self, connection: Connection) -> None:
+        if self.enabled and not self._saves_are_snapshots():
+            self.secure(connection, self._patience_secs)
 
     def answer_requests(self, connection: Connection) -> None:
         """Those of workers that are about to leave."""
@@ -136,11 +140,14 @@ class Snapshotter:
     def stop_steps(self, connection: Connection, grace_secs: float) -> None:
         self._step_lock.shut(grace_secs, self._patience_secs, connection.abandoned.is_set)
 
+    def _saves_are_snapshots(self) -> bool:
+        return self._store.route() == SPOOL
+
     def _capture(
         self, connection: Connection, saver: Any, patience_secs: float, meter: Meter, fallback: str | None
     ) -> Snapshot:
         keep, streams = self.enabled and self._contents.is_like_ours(saver), self.streams
-        keep = keep and (fallback is None or self._store.route() == SPOOL)
+        keep = keep and (fallback is None or self._saves_are_snapshots())
         seen, began = (self._progress.writes, self._state.now.workers), [self._now()]
 
         def hold(fetch: Callable[[int], None]) -> Origin:
