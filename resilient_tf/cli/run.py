@@ -6,7 +6,6 @@ import argparse
 import importlib.util
 import os
 import re
-import runpy
 import subprocess
 import sys
 import threading
@@ -21,8 +20,11 @@ from ..runtime import exit_handlers, preemption
 from ..runtime.process import process
 from ..storage.patient import OutageError
 from ..storage.resolver import resolve
+from . import interpreter
 from .restarts import GAVE_UP, Restarter
 
+_PACKAGE = __name__.partition(".")[0]
+_OUR_FRAMES = __name__, interpreter.__name__, "runpy"
 _GIVING_UP = (RecoveryFailedError, InitTimeoutError, OutageError)
 _EXIT_SECS = 10.0
 _FETCH_SECS = 60.0
@@ -52,8 +54,7 @@ def main(args: argparse.Namespace) -> int:
     if args.restarts < 0:
         args.refuse("--restarts must be 0 or more.")
     if args.restarts:
-        package = __name__.partition(".")[0]
-        command = [sys.executable, "-m", package, "run", *["-m"] * args.is_module, "--", *words]
+        command = [*interpreter.command_for(_PACKAGE), "run", *["-m"] * args.is_module, "--", *words]
         return Restarter(command, args.restarts).run()
     script = words[0]
     sys.argv[:] = words
@@ -70,10 +71,7 @@ def main(args: argparse.Namespace) -> int:
         exit_handlers.record()
         _fill_working_copies(words)
     try:
-        if args.is_module:
-            runpy.run_module(script, run_name="__main__", alter_sys=True)
-        else:
-            runpy.run_path(script, run_name="__main__")
+        interpreter.run_as_main(script, args.is_module)
     except BaseException as error:
         failure = _wind_up(error, protected) or error
         if not isinstance(failure, Exception):
@@ -106,7 +104,7 @@ def _fill_working_copies(words: list[str]) -> None:
     command = " ".join([*words, os.environ.get("TF_CONFIG", "")])
     if Options().root is None or _IS_SERVER.search(command):
         return
-    program = [sys.executable, "-m", f"{__name__.partition('.')[0]}.checkpoint.stored.first_fetch", *words]
+    program = [*interpreter.command_for(f"{_PACKAGE}.checkpoint.stored.first_fetch"), *words]
     try:
         ended = subprocess.run(program, stdin=subprocess.DEVNULL, capture_output=True, timeout=_FETCH_SECS)
         cause = ended.returncode and os.fsdecode(ended.stderr).strip().rpartition("\n")[2]
@@ -160,7 +158,7 @@ def _explain_lack_of_protection() -> None:
 def _report(error: Exception) -> int:
     """Prints the traceback as Python would have, without our own frames."""
     frames = error.__traceback__
-    while frames is not None and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
+    while frames is not None and frames.tb_frame.f_globals.get("__name__") in _OUR_FRAMES:
         frames = frames.tb_next
     try:
         sys.excepthook(type(error), error.with_traceback(frames), frames)

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 _PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
 _PR_SET_NO_NEW_PRIVS = 38
 _CLONE_NEWNS = 0x20000
 _CLONE_NEWUTS = 0x4000000
@@ -39,6 +40,20 @@ def _call(name: str, *args: Any) -> int:
 
 def die_with_parent() -> None:
     _call("prctl", _PR_SET_PDEATHSIG, int(signal.SIGKILL))
+
+
+def adopt_orphans() -> None:
+    """Makes this process the parent of each descendant that loses its own."""
+    _call("prctl", _PR_SET_CHILD_SUBREAPER, 1)
+
+
+def children() -> set[int]:
+    found = set()
+    for status in Path("/proc").glob("[0-9]*/status"):
+        with contextlib.suppress(OSError):
+            if b"\nPPid:\t%d\n" % os.getpid() in status.read_bytes():
+                found.add(int(status.parent.name))
+    return found
 
 
 def join_network(pid: int, host_name: str) -> None:

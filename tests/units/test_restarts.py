@@ -87,3 +87,11 @@ def test_the_script_does_not_outlive_it(start, tmp_path):
     task.send_signal(signal.SIGKILL)
     task.communicate()  # The script holds the pipe too.
     wait_until(lambda: not script.is_running() or script.status() == psutil.STATUS_ZOMBIE)
+
+
+def test_the_forks_of_a_killed_script_do_not_keep_its_port(start, tmp_path):
+    listen = "import socket; held = socket.socket(socket.AF_UNIX); held.bind(b'\\0%d' % os.getppid())\n"
+    # The fork has a fork of its own, and each ends by itself in case this fails.
+    fork = "if not os.fork(): os.fork(); os.close(2); time.sleep(20); os._exit(0)\n"
+    assert start(1, f"{listen}{fork}os.kill(os.getpid(), 9)", listen).wait() == 0
+    assert len(starts(tmp_path)) == 2

@@ -1,6 +1,7 @@
 """`resilient-tf run` and `install()`, each in a process of its own."""
 
 import os
+import py_compile
 import shutil
 import signal
 import subprocess
@@ -178,3 +179,54 @@ def test_sigterm_is_obeyed_as_pid_1(tmp_path):
             assert process.wait(30) == 143
         finally:
             process.kill()
+
+
+_LIKE_PYTHON = """
+    import atexit, os, pickle, sys, threading
+
+    class Stats:
+        pass
+
+    def show():
+        print(pickle.loads(pickle.dumps(Stats())).__class__ is Stats, sys.argv, flush=True)
+
+    def annotated(x: int):
+        pass
+
+    print(__file__, sys.path[0], __package__, type(__loader__), __builtins__, annotated.__annotations__)
+    print(sys.flags.optimize, sys.warnoptions, sys.stdout.write_through)
+    os.chdir("/")
+    atexit.register(show)
+    threading.Thread(target=lambda: (threading.main_thread().join(), show())).start()
+"""
+
+
+@pytest.mark.parametrize(
+    ("flags", "own", "words"),
+    [
+        ([], [], ["job.py"]),
+        ([], [], ["-m", "job"]),
+        ([], [], ["folder"]),
+        ([], [], ["compiled.pyc"]),
+        (["-u", "-O", "-W", "ignore"], ["--restarts=1"], ["./job.py"]),
+    ],
+)
+def test_the_script_cannot_tell_that_python_did_not_start_it(run, tmp_path, flags, own, words):
+    (tmp_path / "folder").mkdir()
+    (tmp_path / "folder" / "__main__.py").write_text(textwrap.dedent(_LIKE_PYTHON))
+    py_compile.compile(tmp_path / "folder" / "__main__.py", tmp_path / "compiled.pyc")
+    plain, ours = (
+        run(_LIKE_PYTHON, *words, command=[sys.executable, *flags, *rest], PYTHONUNBUFFERED="")
+        for rest in ([], [*RUN[1:], *own])
+    )
+    assert plain.stdout.count("True [") == 2 and ours.stdout == plain.stdout
+
+
+def test_a_file_in_the_working_directory_hides_nothing_from_our_own_processes(run, tmp_path):
+    (tmp_path / "select.py").write_text("raise SystemExit('hidden')")
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin" / "job.py").write_text("print('ran')")
+    (tmp_path / "bin" / "start.py").write_text("from resilient_tf import cli\nraise SystemExit(cli.main())")
+    command = [sys.executable, "bin/start.py", "run", "--restarts=1"]
+    ended = run("", "bin/job.py", command=command, RESILIENT_TF_ROOT=str(tmp_path / "root"))
+    assert ended.stdout == "ran\n" and "hidden" not in ended.stderr
