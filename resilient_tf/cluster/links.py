@@ -58,14 +58,15 @@ class LinkCheck:
         last, now = self._round, time.monotonic()
         if last is not None and last.done():
             self._round = None
-            ended, broken = last.result()
+            broken, ended = last.result()
             return broken if now - ended < _ROUND_SECS else None
         if last is None and now >= self._next_round:
             self._next_round = now + _ROUND_SECS
-            self._round = Call(lambda: self._test(connection, suspects)).start()
+            self._round = Call(lambda: (self.test(connection, suspects), time.monotonic())).start()
         return None
 
-    def _test(self, connection: Connection, suspects: Collection[Link]) -> tuple[float, list[Link]]:
+    def test(self, connection: Connection, suspects: Collection[Link]) -> list[Link]:
+        """One round, with the suspects first."""
         if self._graph is None:
             self._build()
         links = sorted(self._transfers, key=lambda each: (each not in suspects, self._tested_at.get(each, 0)))
@@ -76,7 +77,7 @@ class LinkCheck:
         # A server that is away is the heartbeat's to report.
         probes = self._peers.probe({task for link in failed for task in link})
         away = {task for task, each in probes.items() if not each.present}
-        return time.monotonic(), sorted(link for link in failed if away.isdisjoint(link))
+        return sorted(link for link in failed if away.isdisjoint(link))
 
     def _build(self) -> None:
         graph = tf.Graph()

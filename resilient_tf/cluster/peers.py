@@ -86,6 +86,11 @@ class Peers:
         self._was_reached |= all(found) and found[0] == found[1]
         return self._was_reached and all(found) and found[0] != found[1]
 
+    def has_moved(self, task: str) -> bool:
+        """Whether it has had another address, where its earlier process may still run."""
+        known = self._endpoints.get(task)
+        return bool(known and known - sockets.endpoints(*split_address(self._addresses[task])))
+
     def _probe(self, task: str, timeout: float) -> Probe:
         result = probe(self._addresses[task], timeout)
         if result.present and task in self._endpoints:

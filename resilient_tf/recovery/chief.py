@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..calls import ConnectionLost
 from ..cluster.markers import FINISHED, INTERRUPTED, LOADING, READY, REGROUPING, Marker, Slot, View, members
+from ..cluster.probe import Probe
 from ..errors import RecoveryFailedError, ResilientError
 from ..log import logger
 from . import contract, protocol
@@ -255,7 +256,9 @@ class Chief(Role):
 
     def _restore(self, connection: Connection, view: View) -> Outcome:
         self._check_progress()
-        self._begin_load(connection, view, self._ours, fence=self.profile.coupled)
+        # A server's death stops the workers' steps. One that has only been replaced may still serve them.
+        fence = self.profile.coupled or any(map(self._peers.has_moved, view.empty))
+        self._begin_load(connection, view, self._ours, fence)
         lost = ", ".join(view.empty) or (self._unreported.lost_servers if self._unreported else "")
         previous_step = self._loader.read_step(connection) if self._unreported is None else None
         is_first_load = not self._has_started and self._start is not Start.ADOPT
@@ -307,12 +310,22 @@ class Chief(Role):
             expected.update(members(self._slots, previous))
             stepping = protocol.still_stepping(expected, self._slots, self._ours.generation)
             probes = self._peers.probe(stepping)
-            awaited = [task for task in stepping if task not in probes or probes[task].present]
+            awaited = [
+                task
+                for task in stepping
+                if task not in probes
+                or (probes[task].present and not self._is_new(task, probes[task], previous))
+            ]
             if not awaited or reminder.waited > _PARK_SECS:
                 break
             reminder.remind(f"{', '.join(awaited)} to leave its step")
             connection.pause(_PARK_POLL_SECS + reminder.waited / 10)
         self._marker = dataclasses.replace(self._ours, absent=tuple(stepping) if previous.coupled else ())
+
+    def _is_new(self, task: str, probe: Probe, previous: Marker) -> bool:
+        """Whether an independent worker has been restarted since it joined, so that it is in no step."""
+        joined = self._slots.get(task, Slot()).incarnation
+        return not previous.coupled and bool(joined) and probe.incarnation not in ("", joined)
 
     def _check_progress(self) -> None:
         """Gives up on a server that is lost again and again before training gets any further."""

@@ -126,9 +126,12 @@ class Controller:
     def _connect(self, fault: ConnectionLost | None) -> Outcome:
         """Tries until a new connection is set up. `fault` is what ended the last, if there was one."""
         state, connector, fault_in = self._state, self._connector, self._connector.triage()
+        failures: list[ConnectionLost] = []
 
         def attempt() -> Outcome:
             state.update(phase=Phase.CONNECTING, marker=None)
+            if fault and failures:
+                connector.after_failed_set_up(failures.pop())
             self._pause(0)
             connector.wait_for_peers(fault, self._pause, for_new_session=True)
             connection = connector.open(state.now.connection)
@@ -150,6 +153,7 @@ class Controller:
                     "%s could not set up its session (%s).", self._role.profile.task, one_line(error)
                 )
                 connection.abandon(lost)
+                failures[:] = [lost]
             return lost is not None
 
         what = f"opening a session for {self._role.profile.where}"

@@ -8,6 +8,7 @@ from typing import Callable, TypeVar
 
 from ..calls import Call, ConnectionLost, spawn
 from ..cluster.markers import View
+from ..cluster.moves import watch_for_moves
 from ..errors import InitTimeoutError, RecoveryFailedError
 from ..recovery.state import Outcome, Phase, SharedState
 from ..runtime.connection import Connection
@@ -40,7 +41,7 @@ class Connector:
         self._first = first
         self._job, self._state, self._monitor, self._local_set_up = job, state, monitor, local_set_up
         self._peer_waits, self._blocked_runs, self._confirm = peer_waits, blocked_runs, confirm
-        self.recovered = recovered
+        self._recovered, self.after_failed_set_up = recovered, monitor.after_failed_set_up
 
     def wait_for_peers(
         self, fault: ConnectionLost | None, pause: Callable[[float], None], for_new_session: bool
@@ -68,6 +69,7 @@ class Connector:
         model = self._job.model
         if self._job.in_process:
             return
+        watch_for_moves(self._job.topology.addresses.values())
         spawn("health", lambda: self._monitor.watch(connection))
         # Once the session exists on a server, its restart fails it instead of going unnoticed.
         connection.register_graph()
@@ -86,6 +88,10 @@ class Connector:
         call = Call(lambda: self._local_set_up.run(phase, connection, outcome, is_new))
         is_brief = self._job.in_process or not (is_new or self._job.options.on_recover)
         return call.run() if is_brief else call.start()
+
+    def recovered(self, fault: ConnectionLost, outcome: Outcome, is_new: bool) -> None:
+        self._recovered(fault, outcome, is_new)
+        self._monitor.after_recovery()
 
     def inspect(self, connection: Connection, view: View) -> list[str]:
         """Looks at the runs in flight. Returns the tasks that are away while one waits for the others."""

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import time
-from typing import Callable, Mapping, NamedTuple, TypeVar
+from typing import Callable, Mapping, TypeVar
 
 from ..calls import Call, ConnectionLost
 from ..cluster.health import HealthCheck
-from ..cluster.links import Link, LinkCheck
 from ..cluster.marker_store import MarkerStore
 from ..cluster.markers import View, members
 from ..cluster.peers import Peers
 from ..cluster.probe import Probe
 from ..cluster.roll_call import RollCall
-from ..errors import RecoveryFailedError, ResilientError
+from ..errors import ResilientError
 from ..log import Reminder, logger
 from ..recovery.event_queue import EventQueue
 from ..recovery.state import Phase, RunState, SharedState
@@ -22,6 +20,7 @@ from ..runtime.connection import Connection, Owner
 from .classify import fault_from
 from .dispatcher import TICK_SECS, stopped
 from .job import Job
+from .link_monitor import LinkMonitor
 from .progress import Progress
 from .reporter import Reporter
 
@@ -31,15 +30,6 @@ _HEARTBEAT_SECS = 1.0
 _COUPLED_HEARTBEAT_SECS = 0.2
 _BUSY_SECS = 0.5
 _MOST_FAILURES = 3
-_LATE_RUN_SECS = 5.0
-_LATE_FIRST_RUN_SECS = 60.0
-
-
-class _BrokenLinks(NamedTuple):
-    links: list[Link]
-    steps_made: int
-    since: float
-    reminder: Reminder
 
 
 class HealthMonitor:
@@ -58,8 +48,7 @@ class HealthMonitor:
         self._check = HealthCheck(peers, job.task, job.options.retry.give_up_after_secs, self._note_away)
         self._roll_call = RollCall(job.topology.addresses, reporter.absence)
         self._peers = peers
-        self._links = LinkCheck(job.model.graph, job.placement, peers)
-        self._broken: _BrokenLinks | None = None
+        self._links = LinkMonitor(job, peers, progress, reporter.outages)
         self._unused = set(job.placement.visible) - set(job.placement.used)
 
     def wait_for_peers(
@@ -84,6 +73,14 @@ class HealthMonitor:
             limit_secs, error_class, pause_and_release, () if for_new_session else self._unused
         )
 
+    def after_recovery(self) -> None:
+        if self._reporter.echoes.repeat_a_run:
+            self._links.wait_until_sound(self._state.now.connection, self._events.ended)
+
+    def after_failed_set_up(self, fault: ConnectionLost) -> None:
+        if self._reporter.echoes.note_failed_set_up(fault):
+            self._links.wait_until_sound(self._state.now.connection, self._events.ended)
+
     def beat(self, connection: Connection, work: Callable[[], T]) -> T:
         return self._check.beat(
             connection, work, self._unused, lambda: self._release_queue_runners(connection)
@@ -107,7 +104,7 @@ class HealthMonitor:
                 reminder = Reminder(30.0)
             try:
                 view = self.beat(connection, lambda: self._heartbeat(connection, seen))  # noqa: B023
-                self._check_links(connection)
+                self._links.check(connection)
             except (ConnectionLost, tf.errors.OpError) as error:
                 fault = fault_from(error, job.task)
                 failures += fault is not error
@@ -123,6 +120,7 @@ class HealthMonitor:
                     self._events.post_heartbeat(seen, view)
                 if seen.phase is Phase.RUNNING and self._state.now.epoch == seen.epoch:
                     self._reporter.outages.withdraw(self._check)
+                    self._reporter.echoes.end_if_running()
                 if job.owns_run and seen.is_joined and seen.marker is not None:
                     slots = members(view.slots, seen.marker)
                     self._roll_call.tick([task for task, slot in slots.items() if not slot.left])
@@ -131,32 +129,6 @@ class HealthMonitor:
     def _note_away(self, away: Mapping[str, Probe], waited_secs: float) -> None:
         cause = " and ".join(f"{task} {each.status.value}" for task, each in away.items())
         self._reporter.outages.note(self._check, away, cause, waited_secs)
-
-    def _check_links(self, connection: Connection) -> None:
-        """A run that is late though the heartbeat returns may wait between two servers."""
-        job, steps, busy = self._job, self._progress.steps_made, connection.busy_secs()
-        if self._broken is not None and steps > self._broken.steps_made + 1:
-            self._broken = None
-        late_secs = (_LATE_RUN_SECS if steps else _LATE_FIRST_RUN_SECS) * job.profile.crowding
-        if self._broken is None:
-            self._reporter.outages.withdraw(self._links)
-            if busy < late_secs or len(job.placement.hosts) < 2:
-                return
-        links = self._links.tick(connection, self._broken.links if self._broken else ())
-        if not links:
-            self._broken = self._broken if links is None else None
-            return
-        broken = self._broken or _BrokenLinks(links, steps, time.monotonic() - busy, Reminder(0.0))
-        self._broken, waited = broken._replace(links=links), time.monotonic() - broken.since
-        receiver, sender = links[0]
-        broken.reminder.remind(f"{receiver} to reach {sender}")
-        self._reporter.outages.note(self._links, links[0], f"{receiver} cannot reach {sender}", waited)
-        if broken.reminder.waited >= job.options.retry.give_up_after_secs:
-            raise RecoveryFailedError(
-                f"{job.where} waited {waited:.0f} s for {receiver} to reach {sender}. Mend the network "
-                f"between them. If {sender} has moved to another host, restart {receiver}: only servers "
-                "that are started with `resilient-tf run` follow a move by themselves."
-            )
 
     def _heartbeat(self, connection: Connection, seen: RunState) -> View:
         job, progress, advances = self._job, self._progress, self._progress.advances

@@ -26,12 +26,12 @@ from ..storage.resolver import is_url
 from ..telemetry import open_sinks
 from ..telemetry.log_file import LogWriter
 from ..telemetry.scalars import EventFile
+from .echoes import Echoes
 from .job import Job
 from .outages import Outages
 from .progress import Progress
 
 _PROGRESS_SECS = 2.0
-_ECHO_SECS = 1.0
 _MOST_UNLOGGED = 10_000
 _INPUTS = (
     r"OneShotIterator|Iterator(V2)?$|MultiDeviceIterator$|\w*(FIFO|Shuffle|Priority)Queue|\w+Reader(V2)?$"
@@ -64,10 +64,9 @@ class Reporter:
         if job.owns_run and job.plan.script_loads:
             self._stream.subscribe(self._unlogged.append)
         self._last_progress = time.monotonic()
-        self._last_fault: object = None
-        self._recovered_at = 0.0
         self._snapshot_age_secs: float | None = None
         self.outages = Outages(state, self._emit_outage)
+        self.echoes = Echoes(progress, self.outages, self.lost_position)
 
     def begin_log(self, directory: RunDirectory) -> None:
         """For a session that has learnt its directory only now."""
@@ -131,13 +130,7 @@ class Reporter:
         batches: Discrepancy | None,
     ) -> None:
         """`batches` is `None` if positions are not kept."""
-        # The servers dial one another again in their own time, and a session that a fault struck while it
-        # prepared a run repeats that error until it is replaced.
-        last, self._last_fault = self._last_fault, (self._progress.runs_made, batches)
-        is_echo = last == self._last_fault and fault.since < self._recovered_at + _ECHO_SECS
-        self._recovered_at = time.monotonic()
-        if is_echo and outcome.action == "rejoin" and batches is not None and batches.skipped == 0:
-            logger.debug("The same fault again, with no run in between (%s).", fault.cause)
+        if self.echoes.absorb(fault, outcome, batches):
             return
         self.outages.end_by_recovery()
         seconds, where = time.monotonic() - fault.since, outcome.lost_servers or fault.where

@@ -1,11 +1,15 @@
 """Hosts that freeze, lose their network, or come back at another address. A dead one answers nothing."""
 
+import os
+import time
+
 import pytest
 
 import resilient_tf as rtf
 from resilient_tf.runtime.compat import tf
 from resilient_tf.testing import hosts
 
+from . import one_epoch
 from .programs import all_step, build, finish, impatient, start, wait_for_snapshot
 from .test_outages import ask  # noqa: F401
 
@@ -66,6 +70,49 @@ def test_a_frozen_chief_that_wakes_beside_its_replacement_stops(cluster):
     assert "has been replaced" in cluster.result()["worker:0"].log
     all_step(cluster)
     assert finish(cluster).steps_lost == 0
+
+
+@pytest.mark.parametrize("task", ["ps:0", "ps:1"])
+def test_all_tasks_leave_a_replaced_server_that_still_answers(make_cluster, task):
+    cluster = make_cluster(separate_hosts=True, setup=rtf.install)
+    one_epoch.start(cluster, "one-shot", pauses=(0.05, 0.05))
+    one_epoch.wait_for_batches(cluster, 20)
+    wait_for_snapshot(cluster)
+    cluster.replace(task)
+    assert "went back to" in cluster.wait(timeout=120)["worker:0"].log
+    assert all(repeated <= 5 and not skipped for repeated, skipped in one_epoch.tally(cluster))
+
+
+def _count_tries(task, directory):
+    """Each try at a step counts, and then sends a value from the second server to the first."""
+    with tf.device("/job:ps/task:0"):
+        step, tries = tf.train.get_or_create_global_step(), tf.Variable(0)
+    with tf.device("/job:ps/task:1"):
+        one = tf.Variable(1, dtype=tf.int64)
+        with tf.control_dependencies([tries.assign_add(1)]):
+            increment = one * one
+    with tf.device("/job:ps/task:0"):
+        train_op = tf.assign_add(step, increment)
+    with rtf.ResilientMonitoredSession(task.master, task.is_chief, directory) as sess:
+        while not os.path.exists(os.environ["STOP_FILE"]):
+            sess.run(train_op)
+            time.sleep(0.01)
+        return sess.run(tries) - sess.run(step)
+
+
+def test_steps_wait_for_a_stock_server_that_still_calls_a_replaced_one(make_cluster, ask):  # noqa: F811
+    quick_look_ups = {"TF_GRPC_DEFAULT_OPTIONS": "grpc.dns_min_time_between_resolutions_ms=500"}
+    cluster = make_cluster(workers=1, separate_hosts=True, env=quick_look_ups)
+    run = cluster.shared / "run"
+    cluster.start(_count_tries, (str(run),))
+    cluster.wait_for_step(30)
+    wait_for_snapshot(cluster)
+    cluster.replace("ps:1")
+    cluster.wait_for_log("worker:0", "Waiting for /job:ps/task:0 to reach /job:ps/task:1")
+    cluster.wait_until(lambda: ask("report", run)["is_held_up"])
+    cluster.restart("ps:0")
+    all_step(cluster, 1)
+    assert finish(cluster).values["worker:0"] <= 5
 
 
 def _in_lock_step(task, directory):

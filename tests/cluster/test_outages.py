@@ -6,10 +6,11 @@ import socket
 import pytest
 
 from resilient_tf import cli
+from resilient_tf.testing import inject
 from tests.minio import minio_url  # noqa: F401
 from tests.tools.test_sinks import scrape
 
-from .programs import all_step, finish, start, wait_for_snapshot
+from .programs import all_step, finish, start, train, wait_for_snapshot
 
 slow = pytest.mark.slow
 
@@ -112,3 +113,18 @@ def test_a_job_trains_on_while_its_s3_server_is_away(make_cluster, minio_url, as
     minio_url.server.start()
     result, listed = finish(cluster), ask("checkpoints", url, "--verify")
     assert listed["ok"] and listed["checkpoints"][0]["step"] == result.step and result.steps_lost == 0
+
+
+def _fail_for_ever(task, directory):
+    with inject(at_step=20, times=10**9):
+        train(task, settings={"directory": directory})
+
+
+@slow
+def test_a_run_that_fails_after_every_recovery_shows(make_cluster, ask):
+    cluster = make_cluster(workers=1)
+    run = cluster.shared / "run"
+    cluster.start(_fail_for_ever, (str(run),))
+    cluster.wait_for_log("worker:0", "Waiting for a run, which fails again and again (UnavailableError")
+    cluster.wait_until(lambda: ask("report", run)["is_held_up"])
+    assert cluster.result()["worker:0"].log.count("each try may apply in part") == 1

@@ -224,7 +224,7 @@ class Connector:
     def _nothing(self, *arguments, **settings):
         pass
 
-    wait_for_peers = prepare = recovered = _nothing
+    wait_for_peers = prepare = recovered = after_failed_set_up = _nothing
 
 
 class Task:
@@ -259,6 +259,9 @@ class Task:
 
     def probe(self, tasks):
         return {name: Probe(Status.SERVING, 0.0, self.world.tasks[name].incarnation) for name in tasks}
+
+    def has_moved(self, task):
+        return False
 
     def _run(self):
         self._controller.start()
