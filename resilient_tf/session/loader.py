@@ -7,15 +7,16 @@ import functools
 import os
 from typing import Any, Callable, Sequence
 
-from ..checkpoint.bundle import open_checkpoint
+from ..checkpoint.bundle import BundleError, open_checkpoint
 from ..checkpoint.contents import Contents
 from ..checkpoint.directory import Record, RunDirectory
 from ..checkpoint.layout import Assignment
 from ..checkpoint.manager import wait_for_commits_to
 from ..checkpoint.restore import is_in, keys_of, restore, run_initialiser
+from ..checkpoint.stored.names import INDEX
 from ..clock import Clock
 from ..cluster.tokens import Tokens
-from ..errors import CheckpointDirUnreachableError, RecoveryFailedError
+from ..errors import CheckpointCorruptError, CheckpointDirUnreachableError, RecoveryFailedError
 from ..log import Reminder, logger
 from ..recovery.state import CHECKPOINT, INITIALISERS, SNAPSHOT, Load, SharedState
 from ..runtime import compat
@@ -198,11 +199,13 @@ class Loader:
             if not checkpoint.on_ps_only:
                 if is_own:
                     directory.fetch_other_files()
-                self._run_saved_model_initialisers(connection)
-                with self._callbacks.made_as(Caller(Kind.LOAD, connection, verified=checkpoint.prefix)):
-                    # By way of the Saver, whose class may have more to restore.
-                    saver.restore(self._session, checkpoint.prefix)
-                self._restore_from(connection, checkpoint.prefix, tables.assignments)
+                try:
+                    self._restore_checkpoint(connection, saver, checkpoint.prefix)
+                except (tf.errors.NotFoundError, ValueError, BundleError, CheckpointCorruptError):
+                    is_there = os.path.exists(checkpoint.prefix + INDEX)
+                    if is_there or directory.record().newest == record.newest:
+                        raise
+                    return self._from_checkpoint(connection)  # A trainer has pruned it meanwhile.
             step, done, start = self.read_step(connection), self._has_trained, self._state.now.start
             positions = functools.partial(directory.positions_of, checkpoint.name)
             self._load_positions(connection, positions, checkpoint.name, step)
@@ -212,6 +215,13 @@ class Loader:
             )
             return Load(CHECKPOINT, step, warm_start_done=done, serial=serial, checkpoint=checkpoint.name)
         return None
+
+    def _restore_checkpoint(self, connection: Connection, saver: Any, prefix: str) -> None:
+        self._run_saved_model_initialisers(connection)
+        with self._callbacks.made_as(Caller(Kind.LOAD, connection, verified=prefix)):
+            # By way of the Saver, whose class may have more to restore.
+            saver.restore(self._session, prefix)
+        self._restore_from(connection, prefix, self._contents.extra_tables.assignments)
 
     def _as_script_did(self, connection: Connection, handover: Handover) -> Load:
         handover.load(connection)

@@ -252,3 +252,21 @@ def test_the_script_finds_its_own_scheduled_save(graph, master, run_dir):
         for _ in range(3):
             step = sess.run(advance)
             assert latest(run_dir) == f"{run_dir}/model.ckpt-{step}"
+
+
+def test_a_checkpoint_that_a_trainer_prunes_before_it_is_restored_gives_way(graph, master, run_dir, tmp_path):
+    train("", run_dir, 2, keep=1)
+    later = shutil.copytree(run_dir, tmp_path / "later")
+    train("", str(later), 3, keep=1)
+
+    class Overtaken(tf.train.Saver):
+        def restore(self, sess, save_path):
+            if later.exists():
+                shutil.rmtree(run_dir)
+                later.rename(run_dir)
+            super().restore(sess, save_path)
+
+    step = tf.train.get_or_create_global_step()
+    scaffold = tf.train.Scaffold(saver=Overtaken())
+    with rtf.ResilientMonitoredSession(master, True, run_dir, scaffold, save_checkpoint_secs=None) as sess:
+        assert sess.run(step) == 5
