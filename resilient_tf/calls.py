@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import ctypes
 import os
 import queue
+import sys
 import threading
 import time
 from concurrent import futures
@@ -125,6 +127,11 @@ def _settle() -> None:
             while True:
                 _idle_helpers.pop().put(_dismissal)
         time.sleep(0.005)
+    is_busy = any(thread.is_alive() for thread in _threads.copy())
+    if is_busy and sys.platform == "linux" and "tensorflow" in sys.modules:
+        # Python ends such a thread, which C++ answers with std::terminate. From now on that only parks it.
+        set_terminate = ctypes.CDLL("libstdc++.so.6")["_ZSt13set_terminatePFvvE"]
+        set_terminate(ctypes.CDLL(None).pause)
 
 
 def in_parallel(jobs: list[Callable[[], Any]]) -> list[Any]:

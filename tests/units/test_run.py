@@ -230,3 +230,23 @@ def test_a_file_in_the_working_directory_hides_nothing_from_our_own_processes(ru
     command = [sys.executable, "bin/start.py", "run", "--restarts=1"]
     ended = run("", "bin/job.py", command=command, RESILIENT_TF_ROOT=str(tmp_path / "root"))
     assert ended.stdout == "ran\n" and "hidden" not in ended.stderr
+
+
+@pytest.mark.long
+def test_a_call_that_leaves_tensorflow_while_python_shuts_down_keeps_the_exit_status(run):
+    source = """
+        import os, sys, time
+        import tensorflow.compat.v1 as tf
+        from resilient_tf import calls
+
+        class WakesTheReader:
+            def __del__(self, open=os.open, sleep=time.sleep, flags=os.O_WRONLY):
+                open("pipe", flags)
+                sleep(1)
+
+        os.mkfifo("pipe")
+        calls.Call(tf.io.gfile.GFile("pipe").read).start()
+        sys.modules["goes_at_shutdown"] = WakesTheReader()
+        sys.exit(7)
+    """
+    assert run(source, "job.py", command=[sys.executable]).returncode == 7
