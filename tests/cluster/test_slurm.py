@@ -87,7 +87,8 @@ def test_a_job_outlives_a_killed_server_a_killed_chief_and_a_requeue(scheduler, 
 
     scheduler.run("scancel", "--signal=TERM", job)  # What --signal sends before the time limit.
     wait_until(lambda: state() == "PENDING", 120)
-    scheduler.run("scontrol", "update", f"JobId={job}", "StartTime=now")  # Or it waits for two minutes.
+    # Or it waits for two minutes. The nodes refuse a job in the second in which they have killed it.
+    scheduler.run("scontrol", "update", f"JobId={job}", "StartTime=now+5")
     wait_for_steps(chief=2, servers=3)
     assert steps_of_chief(2)[0] > steps_of_chief(1)[0]
 
