@@ -15,7 +15,12 @@ from .journal import Journal
 from .launch import Launch
 from .results import Step
 
-_PRINTED_ERROR = re.compile(r"^Traceback .*\n(?: .*\n)+(?:\w+\.)*(\w.*)", re.MULTILINE)
+# With the heading that Python gives to the errors of finalisers, other threads and exit handlers.
+_PRINTED_ERROR = re.compile(
+    r"^((?:Exception ignored|Exception in thread|Error in atexit).*\n)?"
+    r"Traceback .*\n(?: .*\n)+(?:\w+\.)*(\w.*)",
+    re.MULTILINE,
+)
 
 
 class Process:
@@ -71,7 +76,8 @@ class Process:
             self._journal.close()
             if (self.status or 0) > 0 and not self.error:
                 # `resilient-tf run`, like some scripts, prints the exception itself.
-                self.error = next(reversed(_PRINTED_ERROR.findall(self.log)), None)
+                printed = _PRINTED_ERROR.findall(self.log)
+                self.error = next((error for aside, error in reversed(printed) if not aside), None)
         return self.steps[known:]
 
     def send(self, number: int) -> None:

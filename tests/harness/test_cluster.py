@@ -5,7 +5,7 @@ import time
 import pytest
 
 from resilient_tf.runtime.compat import VERSION
-from resilient_tf.testing import ClusterError, at_step, disks
+from resilient_tf.testing import ClusterError, Script, at_step, disks
 
 from . import jobs
 
@@ -104,3 +104,19 @@ def test_imperative_use(cluster):
     cluster.signal("worker:0", signal.SIGINT)
     chief = cluster.wait_for_exit("worker:0")
     assert (chief.error, chief.status) == ("KeyboardInterrupt", 1 if sys.version_info < (3, 8) else -2)
+
+
+def test_a_tasks_error_is_the_one_that_ended_it_and_not_a_later_one(make_cluster):
+    cluster = make_cluster(ps=0, workers=1)
+    path = cluster.shared / "job.py"
+    path.write_text(
+        "import atexit\n"
+        "class Sloppy:\n"
+        "    def __del__(self): [].pop()\n"
+        "atexit.register(lambda: Sloppy() and 1 / 0)\n"
+        "raise KeyError('the cause')\n"
+    )
+    cluster.start(Script(path))
+    end = cluster.wait_for_exit("worker:0")
+    assert "IndexError" in end.log and "ZeroDivisionError" in end.log
+    assert end.error == "KeyError: 'the cause'"
