@@ -49,6 +49,7 @@ class World:
         self.tokens = collections.Counter()
         """How often each task has run its set-up since the last drain."""
         self.has_two_chiefs = False
+        self.moved = set()
         self.tasks = {}
         for name in self.names:
             self.start(name)
@@ -261,7 +262,7 @@ class Task:
         return {name: Probe(Status.SERVING, 0.0, self.world.tasks[name].incarnation) for name in tasks}
 
     def has_moved(self, task):
-        return False
+        return task in self.world.moved
 
     def _run(self):
         self._controller.start()

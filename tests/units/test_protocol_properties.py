@@ -138,6 +138,17 @@ def test_a_replaced_chief_stops_and_leaves_none_of_its_load(coupled, messages):
     check_agreement(world)
 
 
+@pytest.mark.parametrize("has_moved", [False, True])
+def test_only_after_a_move_does_a_load_wait_for_independent_workers(has_moved, caplog):
+    world = World(coupled=False, workers=1)
+    check_agreement(world)
+    world.servers["ps1"], world.moved = Server(), {"ps1"} if has_moved else set()
+    while world.servers["ps1"].weights is None:
+        world.tasks["chief"].advance()
+    assert ("Waiting for worker0 to leave its step" in caplog.text) == has_moved
+    check_agreement(world)
+
+
 def _any_state_is_intact(markers, stateful):
     return None if None in markers.values() else protocol.newest(markers.values())
 
