@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 import time
 from typing import Any, Collection, NamedTuple
 
@@ -43,10 +44,11 @@ def links_in(graph: Any, placement: Placement) -> set[Link]:
 
 
 class LinkCheck:
-    """Works in rounds, in the background. One thread calls it."""
+    """Works in rounds. One thread calls `tick`, and any may call `test`."""
 
     def __init__(self, graph: Any, placement: Placement, peers: Peers) -> None:
         self._users_graph, self._placement, self._peers = graph, placement, peers
+        self._lock = threading.Lock()
         self._graph: Any = None
         self._transfers: dict[Link, Any] = {}
         self._tested_at: dict[Link, float] = {}
@@ -67,11 +69,13 @@ class LinkCheck:
 
     def test(self, connection: Connection, suspects: Collection[Link]) -> list[Link]:
         """One round, with the suspects first."""
-        if self._graph is None:
-            self._build()
-        links = sorted(self._transfers, key=lambda each: (each not in suspects, self._tested_at.get(each, 0)))
-        links = links[:_MOST_IN_A_ROUND]
-        self._tested_at.update(dict.fromkeys(links, time.monotonic()))
+        with self._lock:
+            if self._graph is None:
+                self._build()
+            links = sorted(
+                self._transfers, key=lambda each: (each not in suspects, self._tested_at.get(each, 0))
+            )[:_MOST_IN_A_ROUND]
+            self._tested_at.update(dict.fromkeys(links, time.monotonic()))
         carried = in_parallel([functools.partial(self._carries, connection, link) for link in links])
         failed = [link for link, works in zip(links, carried) if not works]
         # A server that is away is the heartbeat's to report.

@@ -19,6 +19,7 @@ from ..runtime.compat import tf
 from ..runtime.connection import Connection, Owner
 from .classify import fault_from
 from .dispatcher import TICK_SECS, stopped
+from .echoes import Echoes
 from .job import Job
 from .link_monitor import LinkMonitor
 from .progress import Progress
@@ -42,9 +43,10 @@ class HealthMonitor:
         peers: Peers,
         progress: Progress,
         reporter: Reporter,
+        echoes: Echoes,
     ) -> None:
         self._job, self._state, self._events, self._markers = job, state, events, markers
-        self._progress, self._reporter = progress, reporter
+        self._progress, self._reporter, self._echoes = progress, reporter, echoes
         self._check = HealthCheck(peers, job.task, job.options.retry.give_up_after_secs, self._note_away)
         self._roll_call = RollCall(job.topology.addresses, reporter.absence)
         self._peers = peers
@@ -74,11 +76,11 @@ class HealthMonitor:
         )
 
     def after_recovery(self) -> None:
-        if self._reporter.echoes.repeat_a_run:
+        if self._echoes.repeat_a_run:
             self._links.wait_until_sound(self._state.now.connection, self._events.ended)
 
     def after_failed_set_up(self, fault: ConnectionLost) -> None:
-        if self._reporter.echoes.note_failed_set_up(fault):
+        if self._echoes.note_failed_set_up(fault):
             self._links.wait_until_sound(self._state.now.connection, self._events.ended)
 
     def beat(self, connection: Connection, work: Callable[[], T]) -> T:
@@ -120,7 +122,7 @@ class HealthMonitor:
                     self._events.post_heartbeat(seen, view)
                 if seen.phase is Phase.RUNNING and self._state.now.epoch == seen.epoch:
                     self._reporter.outages.withdraw(self._check)
-                    self._reporter.echoes.end_if_running()
+                    self._echoes.end_if_running()
                 if job.owns_run and seen.is_joined and seen.marker is not None:
                     slots = members(view.slots, seen.marker)
                     self._roll_call.tick([task for task, slot in slots.items() if not slot.left])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 import time
 from concurrent import futures
@@ -33,10 +32,9 @@ class _BrokenLinks(NamedTuple):
 class LinkMonitor:
     def __init__(self, job: Job, peers: Peers, progress: Progress, outages: Outages) -> None:
         self._job, self._progress, self._outages = job, progress, outages
-        # One for the health thread, and one for the controller's.
-        self._for_late_runs, self._for_retries = (
-            LinkCheck(job.model.graph, job.placement, peers) for _ in range(2)
-        )
+        self._check = LinkCheck(job.model.graph, job.placement, peers)
+        # The health thread and the controller each witness an outage on their own.
+        self._late_runs, self._retries = object(), object()
         self._broken: _BrokenLinks | None = None
 
     def check(self, connection: Connection) -> None:
@@ -46,33 +44,33 @@ class LinkMonitor:
             self._broken = None
         late_secs = (_LATE_RUN_SECS if steps else _LATE_FIRST_RUN_SECS) * job.profile.crowding
         if self._broken is None:
-            self._outages.withdraw(self._for_late_runs)
+            self._outages.withdraw(self._late_runs)
             if busy < late_secs or len(job.placement.hosts) < 2:
                 return
-        links = self._for_late_runs.tick(connection, self._broken.links if self._broken else ())
+        links = self._check.tick(connection, self._broken.links if self._broken else ())
         if not links:
             self._broken = self._broken if links is None else None
             return
         broken = self._broken or _BrokenLinks(links, steps, time.monotonic() - busy, Reminder(0.0))
         self._broken = broken._replace(links=links)
-        self._tell(self._for_late_runs, links[0], broken.reminder, time.monotonic() - broken.since)
+        self._tell(self._late_runs, links[0], broken.reminder, time.monotonic() - broken.since)
 
     def wait_until_sound(self, connection: Connection, ended: threading.Event) -> None:
         """Before another try at a run, which over a broken link would apply in part each time."""
         reminder = Reminder(3.0)
         links = self._test_afresh(connection, []) if len(self._job.placement.hosts) > 1 else []
         while links and not ended.wait(min(0.05 + reminder.waited / 10, 1.0) * self._job.profile.crowding):
-            self._tell(self._for_retries, links[0], reminder, reminder.waited)
+            self._tell(self._retries, links[0], reminder, reminder.waited)
             links = self._test_afresh(connection, links)
-        self._outages.withdraw(self._for_retries)
+        self._outages.withdraw(self._retries)
 
     def _test_afresh(self, like: Connection, suspects: list[Link]) -> list[Link]:
         """A session of the same age as the run's would go on failing once a server has been restarted."""
         connection = Connection(self._job.plan.master, None, like.side_config)
-        test = Call(lambda: self._for_retries.test(connection, suspects)).start()
+        test = Call(lambda: self._check.test(connection, suspects)).start()
         try:
-            with contextlib.suppress(futures.TimeoutError):
-                return list(test.result(_TEST_SECS))
+            return list(test.result(_TEST_SECS))
+        except futures.TimeoutError:
             return []
         finally:
             connection.abandon(ConnectionLost("The test is over"))

@@ -26,7 +26,6 @@ from ..storage.resolver import is_url
 from ..telemetry import open_sinks
 from ..telemetry.log_file import LogWriter
 from ..telemetry.scalars import EventFile
-from .echoes import Echoes
 from .job import Job
 from .outages import Outages
 from .progress import Progress
@@ -66,7 +65,6 @@ class Reporter:
         self._last_progress = time.monotonic()
         self._snapshot_age_secs: float | None = None
         self.outages = Outages(state, self._emit_outage)
-        self.echoes = Echoes(progress, self.outages, self.lost_position)
 
     def begin_log(self, directory: RunDirectory) -> None:
         """For a session that has learnt its directory only now."""
@@ -130,8 +128,6 @@ class Reporter:
         batches: Discrepancy | None,
     ) -> None:
         """`batches` is `None` if positions are not kept."""
-        if self.echoes.absorb(fault, outcome, batches):
-            return
         self.outages.end_by_recovery()
         seconds, where = time.monotonic() - fault.since, outcome.lost_servers or fault.where
         step, lost, done = self._progress.step, self._progress.take_steps_lost(), _DONE[outcome.action]

@@ -52,6 +52,7 @@ from .checkpointer import Checkpointer
 from .connector import Connector
 from .departure import Departure
 from .dispatcher import Dispatcher
+from .echoes import Echoes
 from .elastic_inputs import ElasticInputs
 from .handover import Handover
 from .health_monitor import HealthMonitor
@@ -287,6 +288,7 @@ class ResilientSession(ProtectedSession):
                 roles.confirm(markers, connection, state.now.marker)
 
         self._reporter = reporter = Reporter(job, state, markers, progress)
+        self._echoes = Echoes(progress, reporter.outages, reporter.lost_position)
         tables = (
             PositionTables(job.copy, job.placement.hosts[0], job.in_process)
             if job.copy and job.keeps_positions
@@ -397,7 +399,7 @@ class ResilientSession(ProtectedSession):
         connector = Connector(
             job,
             state,
-            HealthMonitor(job, state, events, markers, peers, progress, reporter),
+            HealthMonitor(job, state, events, markers, peers, progress, reporter, self._echoes),
             self._local_set_up,
             PeerWaits(job, state, runner, peers, tokens, reporter.outages),
             BlockedRuns(job, runner, progress),
@@ -465,7 +467,8 @@ class ResilientSession(ProtectedSession):
     def _recovered(self, fault: ConnectionLost, outcome: Outcome, is_new: bool) -> None:
         repeats_step = self._runner.report_repeated_steps()
         cost = self._tracker.cost(is_new, repeats_step) if self._tracker else None
-        self._reporter.recovered(fault, outcome, is_new, repeats_step, cost)
+        if not self._echoes.absorb(fault, outcome, cost):
+            self._reporter.recovered(fault, outcome, is_new, repeats_step, cost)
 
     def _retried_in_place(self, fault: ConnectionLost) -> None:
         self._recovered(fault, Outcome("retry"), is_new=False)
