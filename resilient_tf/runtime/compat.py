@@ -593,6 +593,10 @@ class EvaluatorView:
         return executor._estimator.model_dir
 
     @staticmethod
+    def latest_checkpoint(executor: Any) -> Any:
+        return executor._estimator.latest_checkpoint()
+
+    @staticmethod
     def make_last(evaluator: Any) -> None:
         """Its next export is the final one, even of a checkpoint that it has seen."""
         evaluator._max_training_steps, evaluator._previous_ckpt_path = -1, None

@@ -7,16 +7,16 @@ import functools
 import os
 from typing import Any, Callable, Sequence
 
-from ..checkpoint.bundle import BundleError, open_checkpoint
+from ..checkpoint.bundle import open_checkpoint
 from ..checkpoint.contents import Contents
 from ..checkpoint.directory import Record, RunDirectory
 from ..checkpoint.layout import Assignment
 from ..checkpoint.manager import wait_for_commits_to
+from ..checkpoint.overtaken import unless_overtaken
 from ..checkpoint.restore import is_in, keys_of, restore, run_initialiser
-from ..checkpoint.stored.names import INDEX
 from ..clock import Clock
 from ..cluster.tokens import Tokens
-from ..errors import CheckpointCorruptError, CheckpointDirUnreachableError, RecoveryFailedError
+from ..errors import CheckpointDirUnreachableError, RecoveryFailedError
 from ..log import Reminder, logger
 from ..recovery.state import CHECKPOINT, INITIALISERS, SNAPSHOT, Load, SharedState
 from ..runtime import compat
@@ -199,13 +199,8 @@ class Loader:
             if not checkpoint.on_ps_only:
                 if is_own:
                     directory.fetch_other_files()
-                try:
-                    self._restore_checkpoint(connection, saver, checkpoint.prefix)
-                except (tf.errors.NotFoundError, ValueError, BundleError, CheckpointCorruptError):
-                    is_there = os.path.exists(checkpoint.prefix + INDEX)
-                    if is_there or directory.record().newest == record.newest:
-                        raise
-                    return self._from_checkpoint(connection)  # A trainer has pruned it meanwhile.
+                if not self._restored_whole(connection, directory, record, checkpoint.prefix):
+                    return self._from_checkpoint(connection)
             step, done, start = self.read_step(connection), self._has_trained, self._state.now.start
             positions = functools.partial(directory.positions_of, checkpoint.name)
             self._load_positions(connection, positions, checkpoint.name, step)
@@ -216,12 +211,17 @@ class Loader:
             return Load(CHECKPOINT, step, warm_start_done=done, serial=serial, checkpoint=checkpoint.name)
         return None
 
-    def _restore_checkpoint(self, connection: Connection, saver: Any, prefix: str) -> None:
-        self._run_saved_model_initialisers(connection)
-        with self._callbacks.made_as(Caller(Kind.LOAD, connection, verified=prefix)):
-            # By way of the Saver, whose class may have more to restore.
-            saver.restore(self._session, prefix)
-        self._restore_from(connection, prefix, self._contents.extra_tables.assignments)
+    def _restored_whole(
+        self, connection: Connection, directory: RunDirectory, record: Record, prefix: str
+    ) -> bool:
+        with unless_overtaken(prefix, lambda: directory.record() != record):
+            self._run_saved_model_initialisers(connection)
+            with self._callbacks.made_as(Caller(Kind.LOAD, connection, verified=prefix)):
+                # By way of the Saver, whose class may have more to restore.
+                self._plan.saver.restore(self._session, prefix)
+            self._restore_from(connection, prefix, self._contents.extra_tables.assignments)
+            return True
+        return False
 
     def _as_script_did(self, connection: Connection, handover: Handover) -> Load:
         handover.load(connection)
@@ -272,11 +272,14 @@ class Loader:
                 self._store.restore(connection, snapshot, wanted, lambda: None)
                 return
         directory = self._plan.directory
-        for checkpoint in directory.checkpoints() if directory and self._plan.resumes else ():
-            self._restore_from(
-                connection, checkpoint.prefix, list(filter(wanted, self._contents.parts(self._plan.saver)))
-            )
+        if directory is None or not self._plan.resumes:
             return
+        record, checkpoint = directory.record(), next(directory.checkpoints(), None)
+        if checkpoint is not None:
+            parts = list(filter(wanted, self._contents.parts(self._plan.saver)))
+            with unless_overtaken(checkpoint.prefix, lambda: directory.record() != record):
+                return self._restore_from(connection, checkpoint.prefix, parts)
+            self._load_some(connection, wanted)
 
     def _restore_from(self, connection: Connection, prefix: str, parts: list[Assignment]) -> None:
         """Those of the parts that the checkpoint has."""

@@ -194,7 +194,8 @@ def test_a_one_epoch_estimator_trains_each_record_once_through_four_faults(make_
         for task in trainers:
             cluster.wait_for_step(cluster.step + 20, task, timeout=120)
         cluster.reset("ps:0", seconds=2) if fault == "reset" else cluster.restart(fault)
-    assert [cluster.wait_for_exit(task, timeout=240).status for task in cluster.tasks] == [0] * 6
+    ends = [cluster.wait_for_exit(task, timeout=240) for task in cluster.tasks]
+    assert [(end.status, end.error) for end in ends] == [(0, None)] * 6, ends[-1].log[-3000:]
     assert len(cluster.result().faults) == 4 and cluster.result().steps_lost
     assert list(run.glob("export/final/*/saved_model.pb"))
     excess = saved(run, "seen") - 1

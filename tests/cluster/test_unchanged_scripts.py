@@ -298,3 +298,39 @@ def test_a_script_saves_and_closes_in_its_exit_handlers(make_cluster):
     # A handler that raises leaves the status as it is, and a traceback through its line.
     assert ended.status == 0 and "in <lambda>" not in ended.log, ended.log
     assert steps(cluster.shared / "run") == [0, 2, 3]
+
+
+SLOW_EVALUATOR = """
+    def model_fn(features, mode):
+        rising = tf.get_variable("rising", initializer=0.0)
+        train_op = tf.train.GradientDescentOptimizer(1.0).minimize(-rising, tf.train.get_global_step())
+        return tf.estimator.EstimatorSpec(mode, loss=rising + 0, train_op=train_op)
+
+    def input_fn():
+        return tf.data.Dataset.from_tensors([1.0]).repeat()
+
+    class Overtaken(tf.train.SessionRunHook):
+        def begin(self):
+            if not os.path.exists(f"{model}/model.ckpt-2.index"):
+                trainer.train(input_fn, max_steps=2)
+            elif sys.argv[2:]:
+                raise ValueError(sys.argv[2])
+
+    model, as_evaluator = sys.argv[1], os.environ.pop("TF_CONFIG")
+    trainer = tf.estimator.Estimator(model_fn, model, tf.estimator.RunConfig(keep_checkpoint_max=1))
+    trainer.train(input_fn, max_steps=1)
+    os.environ["TF_CONFIG"] = as_evaluator
+    evaluator = tf.estimator.Estimator(model_fn, model)
+    evaluation = tf.estimator.EvalSpec(input_fn, 1, hooks=[Overtaken()], start_delay_secs=0, throttle_secs=0)
+    tf.estimator.train_and_evaluate(evaluator, tf.estimator.TrainSpec(input_fn, 2), evaluation)
+"""
+
+
+@pytest.mark.skipif(not hasattr(tf, "estimator"), reason="This TensorFlow has no Estimator.")
+@pytest.mark.parametrize("bug", [[], pytest.param(["a bug"], marks=slow)])
+def test_an_evaluator_outlives_the_pruning_of_its_checkpoint_but_not_a_bug(make_cluster, bug):
+    cluster = make_cluster(ps=0, workers=0, other_jobs={"chief": 1, "evaluator": 1})
+    cluster.start(script(cluster, SLOW_EVALUATOR, cluster.shared / "model", *bug), only=["evaluator:0"])
+    end = cluster.wait_for_exit("evaluator:0", timeout=120)
+    assert (end.status, end.error) == ((1, "ValueError: a bug") if bug else (0, None)), end.log
+    assert end.log.count("model.ckpt-1 was pruned") == 1
