@@ -31,6 +31,14 @@ def pytest_configure(config):
         config.pluginmanager.import_plugin("resilient_tf.testing.plugin")
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("estimator"):
+        from resilient_tf.runtime.compat import tf
+
+        if not hasattr(tf, "estimator"):
+            pytest.skip("This TensorFlow has no Estimator.")
+
+
 @pytest.fixture(autouse=True)
 def _settings_stay_in_their_test():
     yield

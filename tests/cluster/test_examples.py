@@ -164,7 +164,7 @@ ESTIMATOR = """
 """
 
 
-@pytest.mark.skipif(not hasattr(tf, "estimator"), reason="This TensorFlow has no Estimator.")
+@pytest.mark.estimator
 @pytest.mark.parametrize("jobs", [{"chief": 1, "evaluator": 1}, pytest.param({"master": 1}, marks=slow)])
 def test_an_estimator_loses_no_step_and_is_evaluated_and_exported(make_cluster, jobs):
     cluster = make_cluster(ps=1, workers=0, other_jobs=jobs)
@@ -181,7 +181,7 @@ def test_an_estimator_loses_no_step_and_is_evaluated_and_exported(make_cluster, 
 
 
 @pytest.mark.long
-@pytest.mark.skipif(not hasattr(tf, "estimator"), reason="This TensorFlow has no Estimator.")
+@pytest.mark.estimator
 @pytest.mark.timeout(600)
 def test_a_one_epoch_estimator_trains_each_record_once_through_four_faults(make_cluster):
     cluster = make_cluster(other_jobs={"chief": 1, "evaluator": 1}, private_disks=False, env=PS_EXIT)
@@ -206,7 +206,7 @@ def test_a_one_epoch_estimator_trains_each_record_once_through_four_faults(make_
 
 
 @pytest.mark.long
-@pytest.mark.skipif(not hasattr(tf, "estimator"), reason="This TensorFlow has no Estimator.")
+@pytest.mark.estimator
 @pytest.mark.timeout(600)
 def test_an_elastic_estimator_finishes_its_epoch_while_workers_come_and_go(make_cluster):
     cluster = make_cluster(workers=4, other_jobs={"chief": 1}, private_disks=False, env=PS_EXIT)

@@ -198,7 +198,7 @@ EARLY_STOPPING = """
 """
 
 
-@pytest.mark.skipif(not hasattr(tf, "estimator"), reason="This TensorFlow has no Estimator.")
+@pytest.mark.estimator
 def test_an_estimator_stops_early_on_the_word_of_an_evaluator_with_a_disk_of_its_own(make_cluster):
     cluster = make_cluster(ps=1, workers=0, other_jobs={"chief": 1, "evaluator": 1})
     cluster.start(script(cluster, EARLY_STOPPING), env={"RESILIENT_TF_ROOT": cluster.shared / "root"})
@@ -326,7 +326,7 @@ SLOW_EVALUATOR = """
 """
 
 
-@pytest.mark.skipif(not hasattr(tf, "estimator"), reason="This TensorFlow has no Estimator.")
+@pytest.mark.estimator
 @pytest.mark.parametrize("bug", [[], pytest.param(["a bug"], marks=slow)])
 def test_an_evaluator_outlives_the_pruning_of_its_checkpoint_but_not_a_bug(make_cluster, bug):
     cluster = make_cluster(ps=0, workers=0, other_jobs={"chief": 1, "evaluator": 1})
