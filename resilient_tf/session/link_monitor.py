@@ -83,5 +83,6 @@ class LinkMonitor:
             raise RecoveryFailedError(
                 f"{job.where} waited {waited:.0f} s for {receiver} to reach {sender}. Mend the network "
                 f"between them. If {sender} has moved to another host, restart {receiver}: only servers "
-                "that are started with `resilient-tf run` follow a move by themselves."
+                "that are started with `resilient-tf run` follow a move by themselves. If the network is "
+                f"sound and nothing has moved, their connection is stuck: restart {receiver}."
             )
