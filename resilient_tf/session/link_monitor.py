@@ -82,7 +82,7 @@ class LinkMonitor:
         if reminder.waited >= job.options.retry.give_up_after_secs:
             raise RecoveryFailedError(
                 f"{job.where} waited {waited:.0f} s for {receiver} to reach {sender}. Mend the network "
-                f"between them. If {sender} has moved to another host, restart {receiver}: only servers "
-                "that are started with `resilient-tf run` follow a move by themselves. If the network is "
-                f"sound and nothing has moved, their connection is stuck: restart {receiver}."
+                f"between them. If their connection is stuck, or {sender} has moved to another host, "
+                f"restart {receiver}: only servers that are started with `resilient-tf run` follow a move by "
+                "themselves."
             )

@@ -93,9 +93,9 @@ def test_a_dead_connection_between_two_servers_ends_with_the_one_to_restart(make
     cluster = make_cluster(workers=1, env=impatient(15))
     start(cluster, workers=1, directory=str(cluster.shared / "run"), coupling="sync")
     cluster.silence("ps:1", 0.5, stay_dead=True)
-    assert "stuck: restart /job:ps/task:0" in cluster.wait_for_exit("worker:0", timeout=120).error
+    error = cluster.wait_for_exit("worker:0", timeout=120).error
+    assert "is stuck, or /job:ps/task:1 has moved to another host, restart /job:ps/task:0" in error
     reached = cluster.step
-    cluster.kill("ps:0")
     cluster.restart("ps:0")
     cluster.restart("worker:0")
     cluster.wait_for_step(reached + 20)
