@@ -18,14 +18,10 @@ os.environ.update(
 )
 
 
-def _forget_settings():
+def pytest_configure(config):
     for name in list(os.environ):
         if name.startswith("RESILIENT_TF_") or name == "TF_CONFIG":
             del os.environ[name]
-
-
-def pytest_configure(config):
-    _forget_settings()
     # An installed package has registered its plugin already, under the name of its entry point.
     if not config.pluginmanager.has_plugin("resilient_tf"):
         config.pluginmanager.import_plugin("resilient_tf.testing.plugin")
@@ -40,9 +36,13 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def _settings_stay_in_their_test():
+def _the_environment_stays_in_its_test():
+    before = dict(os.environ)
     yield
-    _forget_settings()
+    # Not cleared and refilled, since threads may be reading it.
+    for name in set(os.environ) - set(before):
+        del os.environ[name]
+    os.environ.update({name: value for name, value in before.items() if os.environ.get(name) != value})
 
 
 @pytest.fixture(autouse=True)

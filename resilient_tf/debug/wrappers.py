@@ -41,7 +41,8 @@ class _GuardedSession(compat_debug.WatchListener):
 
     def _explain_byte_limit(self, error: Any) -> None:
         if isinstance(error, tf.errors.OpError) and BYTE_LIMIT_VARIABLE in error.message:
-            raise shortage(self._guarded_root, "bytes", f"the dump reached {BYTE_LIMIT_VARIABLE}") from error
+            detail = f"the dump reached {BYTE_LIMIT_VARIABLE}, which holds until the script is restarted"
+            raise shortage(self._guarded_root, "bytes", detail) from error
 
     def on_run_start(self, request: Any) -> Any:
         self._this_run.request = request

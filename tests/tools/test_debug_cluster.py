@@ -99,7 +99,7 @@ def dump_a_tensor_of_unknown_size(task):
     wrapper = rtf.debug.DumpingDebugWrapperSession(
         tf.Session(), os.path.join(os.environ["TINY_DISK"], "dump")
     )
-    with pytest.raises(DebugDumpError, match="lacks bytes"):
+    with pytest.raises(DebugDumpError, match=r"lacks bytes .* until the script is restarted"):
         wrapper.run(total, {size: [1 << 20]})
 
 

@@ -68,6 +68,8 @@ def quota(monkeypatch):
             raise OSError(errno.EDQUOT, "Disk quota exceeded")
 
     monkeypatch.setattr(os, "posix_fallocate", allocate, raising=False)
+    # Or the guard would derive it from the quota, and TensorFlow keep it for all later tests.
+    monkeypatch.setenv("TFDBG_DISK_BYTES_LIMIT", str(1 << 36))
 
 
 def test_a_quota_costs_the_large_tensors(session, tmp_path, quota, caplog):
