@@ -15,6 +15,7 @@ from ..runtime.compat import tf
 from ..runtime.connection import Connection, side_config
 from ..runtime.graphs import job_of
 from .identity import from_server
+from .keepalive import keep_alive
 from .marker_store import MarkerStore
 from .markers import FINISHED, READY, Marker, View, members
 from .moves import watch_for_moves
@@ -45,6 +46,7 @@ def join_until_finished(server: Any) -> None:
     topology, master = from_server(server), tf.compat.as_str(server.target)
     assert topology.task is not None
     watch_for_moves(topology.addresses.values())
+    keep_alive(server)
     first = topology.tasks_of(job_of(topology.task))[0]
     here, there = _Reader(master, topology.task, topology.task), _Reader(master, topology.task, first)
     peers = Peers(topology, (), master)

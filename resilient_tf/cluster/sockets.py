@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import fcntl
 import ipaddress
 import os
 import socket
 import stat
 import struct
 import sys
-from typing import Callable, Iterator
+import termios
+from typing import Callable, Iterator, NamedTuple
 
 _LINUX = sys.platform.startswith("linux")
 _SO_PEERNAME = 28
@@ -26,6 +28,19 @@ class TcpConnection:
     remote: Endpoint
 
 
+class Traffic(NamedTuple):
+    """A connection's bytes."""
+
+    acknowledged: int
+    received: int
+    queued: int
+    """Written, and not acknowledged yet."""
+
+    @property
+    def written(self) -> int:
+        return self.acknowledged + self.queued
+
+
 def endpoints(host: str, port: int) -> set[Endpoint]:
     with contextlib.suppress(OSError, UnicodeError):
         return {
@@ -35,15 +50,21 @@ def endpoints(host: str, port: int) -> set[Endpoint]:
     return set()
 
 
-def bytes_moved() -> dict[TcpConnection, int]:
-    """How much each connection has received and had acknowledged. Empty where the system does not tell."""
-    moved = {}
+def traffic() -> dict[TcpConnection, Traffic]:
+    """Empty where the system does not tell."""
+    found = {}
     if _LINUX:
         for connection, handle in _connections():
             with contextlib.suppress(OSError, struct.error):
                 info = handle.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _BYTE_COUNTS.size)
-                moved[connection] = sum(_BYTE_COUNTS.unpack(info))
-    return moved
+                acknowledged, received = _BYTE_COUNTS.unpack(info)
+                queued = fcntl.ioctl(handle.fileno(), termios.TIOCOUTQ, bytes(4))
+                found[connection] = Traffic(acknowledged, received, int.from_bytes(queued, sys.byteorder))
+    return found
+
+
+def bytes_moved() -> dict[TcpConnection, int]:
+    return {connection: each.acknowledged + each.received for connection, each in traffic().items()}
 
 
 def cut(chosen: Callable[[TcpConnection], bool]) -> None:

@@ -99,6 +99,7 @@ def _patch(name: str) -> None:
 
 def _patch_tensorflow() -> None:
     from ..checkpoint.lookup import checkpoints_iterator, latest_checkpoint
+    from ..cluster.keepalive import keep_alive
     from ..cluster.moves import watch_for_moves
     from ..cluster.ps_exit import join_until_finished
     from ..runtime.compat import tf
@@ -122,12 +123,16 @@ def _patch_tensorflow() -> None:
         create(server, *args, **kwargs)
         servers.append(server)
         watch_for_moves(each for job in server.server_def.cluster.job for each in job.tasks.values())
+        # Some wait on a queue and never join. A task that trains has its session's heartbeat instead.
+        if server.server_def.job_name == "ps":
+            keep_alive(server)
 
     @functools.wraps(join)
     def join_while_wanted(server: Any) -> None:
         if process.is_under_run:
             task = f"/job:{server.server_def.job_name}/task:{server.server_def.task_index}"
             process.say(f"{task} only serves. What it holds is protected if the chief's session is.")
+        keep_alive(server)
         (join_until_finished if environment.read("PS_EXIT", environment.boolean, False) else join)(server)
 
     tf.train.Server.__init__, tf.train.Server.join = create_and_remember, join_while_wanted

@@ -83,6 +83,6 @@ class LinkMonitor:
             raise RecoveryFailedError(
                 f"{job.where} waited {waited:.0f} s for {receiver} to reach {sender}. Mend the network "
                 f"between them. If their connection is stuck, or {sender} has moved to another host, "
-                f"restart {receiver}: only servers that are started with `resilient-tf run` follow a move by "
+                f"restart {receiver}: only servers that are started with `resilient-tf run` mend those by "
                 "themselves."
             )

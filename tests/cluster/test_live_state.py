@@ -89,19 +89,6 @@ def test_a_connection_that_stays_dead_after_a_silence_is_cut(cluster, task):
 
 
 @slow
-def test_a_dead_connection_between_two_servers_ends_with_the_one_to_restart(make_cluster):
-    cluster = make_cluster(workers=1, env=impatient(15))
-    start(cluster, workers=1, directory=str(cluster.shared / "run"), coupling="sync")
-    cluster.silence("ps:1", 0.5, stay_dead=True)
-    error = cluster.wait_for_exit("worker:0", timeout=120).error
-    assert "is stuck, or /job:ps/task:1 has moved to another host, restart /job:ps/task:0" in error
-    reached = cluster.step
-    cluster.restart("ps:0")
-    cluster.restart("worker:0")
-    cluster.wait_for_step(reached + 20)
-
-
-@slow
 @pytest.mark.parametrize("fault", ["silence", "kill"])
 def test_it_gives_up_at_the_deadline_and_names_the_task(make_cluster, fault):
     cluster = make_cluster(workers=1, env=impatient(2))
