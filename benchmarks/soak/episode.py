@@ -26,7 +26,7 @@ _SPOOLS = "tmp/spool"
 
 class Player:
     def __init__(self, episode: Episode, cluster: Cluster, resources: checks.Resources) -> None:
-        self._setup = install if episode.separate_hosts else None
+        self._setup = install if episode.needs_installed_servers else None
         self._episode, self._cluster, self._resources = episode, cluster, resources
         self._outage, self._bug, self._stop = (cluster.shared / name for name in ("outage", "bug", "stop"))
         self._record = cluster.disk(_CHIEF) / store.FOLDER / "run"

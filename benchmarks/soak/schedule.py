@@ -50,6 +50,12 @@ class Episode(NamedTuple):
     rounds: list[list[Blow]]
     separate_hosts: bool
 
+    @property
+    def needs_installed_servers(self) -> bool:
+        """A stock server cannot leave a connection to a host that has moved, nor one that stays dead."""
+        blows = itertools.chain.from_iterable(self.rounds)
+        return self.separate_hosts or any(blow.kind == "forget" and blow.task in _SERVERS for blow in blows)
+
 
 def _round(chance: random.Random, most: int, spared: str, targets: dict[str, tuple[str, ...]]) -> list[Blow]:
     blows: list[Blow] = []
