@@ -58,7 +58,8 @@ def _read(typed: str) -> dict[str, Any]:
     if not log.files:
         raise FileNotFoundError(
             f"{url} has no run log (resilient_tf.events.*.jsonl). Give the checkpoint directory of a run "
-            "that used resilient_tf, with the RESILIENT_TF_ROOT that it had."
+            "that used resilient_tf, with the RESILIENT_TF_ROOT that it had. A job that has yet to start "
+            "training has none: `resilient-tf doctor` shows which task it waits for."
         )
     story = Story()
     for event in log:
