@@ -12,7 +12,7 @@ from ..runtime.model import Model
 from .identity import Topology
 
 _REACHES_ANY_TASK = r"Collective|RemoteCall|Nccl|TPU"
-_WORKER_JOBS = ("chief", "master", "worker")
+WORKER_JOBS = ("chief", "master", "worker")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +63,7 @@ def place(model: Model, topology: Topology, config: Any, may_grow: bool = False)
 
     holders = {resolve(device) for device in {variable.op.device for variable in model.state}}
     jobs = {job_of(task) for task in holders} - {""}
-    server_jobs = jobs - {*_WORKER_JOBS, job_of(topology.task or "")}
+    server_jobs = jobs - {*WORKER_JOBS, job_of(topology.task or "")}
     hosts = [task for task in allowed if job_of(task) in server_jobs]
     hosts = (
         hosts or sorted(task for task in holders if job_of(task) in (server_jobs or jobs)) or [resolve("")]

@@ -101,6 +101,7 @@ def _patch_tensorflow() -> None:
     from ..checkpoint.lookup import checkpoints_iterator, latest_checkpoint
     from ..cluster.keepalive import keep_alive
     from ..cluster.moves import watch_for_moves
+    from ..cluster.placement import WORKER_JOBS
     from ..cluster.ps_exit import join_until_finished
     from ..runtime.compat import tf
     from . import readers
@@ -124,7 +125,7 @@ def _patch_tensorflow() -> None:
         servers.append(server)
         watch_for_moves(each for job in server.server_def.cluster.job for each in job.tasks.values())
         # Some wait on a queue and never join. A task that trains has its session's heartbeat instead.
-        if server.server_def.job_name == "ps":
+        if server.server_def.job_name not in WORKER_JOBS:
             keep_alive(server)
 
     @functools.wraps(join)

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 import time
 
 import pytest
@@ -36,6 +37,18 @@ def test_a_server_resets_its_dead_connection(make_cluster, setup, ps):
     cluster.wait_for_step(cluster.step + 20)
     result = finish(cluster)
     assert result.steps_lost == 0 and all(len(result[task].statuses) == 1 for task in cluster.tasks)
+
+
+def _count_keepalives(task):
+    counts = []
+    for job in ("worker", "shard"):
+        tf.train.Server({"worker": ["localhost:0"], "shard": ["localhost:0"]}, job)
+        counts.append(sum(each.name == "resilient_tf-keepalive" for each in threading.enumerate()))
+    return counts
+
+
+def test_a_job_of_any_name_may_only_serve(make_cluster):
+    assert make_cluster(ps=0, workers=1, setup=rtf.install).run(_count_keepalives)["worker:0"].value == [0, 1]
 
 
 def test_a_stock_server_cannot_so_the_job_ends_with_the_one_to_restart(make_cluster):
