@@ -9,12 +9,13 @@ from typing import Any, Collection, NamedTuple
 
 from ..calls import Call, ConnectionLost, in_parallel
 from ..runtime.compat import tf
-from ..runtime.connection import Connection
+from ..runtime.connection import Connection, Owner
 from .peers import Peers
 from .placement import Placement
 
 _ROUND_SECS = 4.0
-_ANSWER_MILLISECONDS = 3000
+_LEAST_PATIENCE_SECS = 3.0
+_MOST_PATIENCE_SECS = 120.0
 _MOST_IN_A_ROUND = 16
 
 
@@ -52,6 +53,8 @@ class LinkCheck:
         self._graph: Any = None
         self._transfers: dict[Link, Any] = {}
         self._tested_at: dict[Link, float] = {}
+        self._patience: dict[Link, float] = {}
+        self._patient: set[Link] = set()
         self._round: Call | None = None
         self._next_round = 0.0
 
@@ -94,9 +97,23 @@ class LinkCheck:
         self._graph = graph
 
     def _carries(self, connection: Connection, link: Link) -> bool:
-        options = tf.RunOptions(timeout_in_ms=_ANSWER_MILLISECONDS)
+        patience = self._patience.get(link, _LEAST_PATIENCE_SECS)
+        arrived = self._send(connection, link, patience, Owner.LIBRARY)
+        if not arrived and link not in self._patient and len(self._patient) < _MOST_IN_A_ROUND:
+            self._patient.add(link)
+            # Short tests notice a healed link soonest. This one notices a link that large tensors fill.
+            # Like a queue runner, it must not pass for a late run.
+            test = Call(lambda: self._send(connection, link, _MOST_PATIENCE_SECS, Owner.QUEUE_RUNNER))
+            test.start().add_done_callback(lambda _: self._patient.discard(link))
+        return arrived
+
+    def _send(self, connection: Connection, link: Link, limit_secs: float, owner: Owner) -> bool:
+        options, began = tf.RunOptions(timeout_in_ms=int(1000 * limit_secs)), time.monotonic()
         try:
-            connection.run_side(self._graph, self._transfers[link], options=options)
+            connection.run_side(self._graph, self._transfers[link], options=options, owner=owner)
         except (ConnectionLost, tf.errors.OpError):
             return False
+        # A slow link earns patience at once, and loses it gradually.
+        wanted = max(_LEAST_PATIENCE_SECS, 4 * (time.monotonic() - began), 0.98 * self._patience.get(link, 0))
+        self._patience[link] = min(wanted, _MOST_PATIENCE_SECS)
         return True

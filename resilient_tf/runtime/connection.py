@@ -103,6 +103,7 @@ class Connection:
         options: Any = None,
         by_name: bool = False,
         master: Master | None = None,
+        owner: Owner = Owner.LIBRARY,
     ) -> Any:
         """With `by_name`, the fetches and feeds are stand-ins for nodes that only the native graph has."""
         target, config = master or (self._target, self.side_config)
@@ -127,7 +128,7 @@ class Connection:
                     raise
                 raise ConnectionLost("Another call met a fault") from error
 
-        return self.call(run, Owner.LIBRARY)
+        return self.call(run, owner)
 
     def run_on(self, graph: Any, fetches: Any, feed_dict: Any = None) -> Any:
         """A read or a restore of our own, on the user's graph or one of ours."""

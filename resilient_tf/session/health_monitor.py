@@ -9,6 +9,7 @@ from ..cluster.health import HealthCheck
 from ..cluster.marker_store import MarkerStore
 from ..cluster.markers import View, members
 from ..cluster.peers import Peers
+from ..cluster.ping import Ping
 from ..cluster.probe import Probe
 from ..cluster.roll_call import RollCall
 from ..errors import ResilientError
@@ -30,6 +31,7 @@ T = TypeVar("T")
 _HEARTBEAT_SECS = 1.0
 _COUPLED_HEARTBEAT_SECS = 0.2
 _BUSY_SECS = 0.5
+_LATE_SECS = 5.0
 _MOST_FAILURES = 3
 
 
@@ -49,7 +51,7 @@ class HealthMonitor:
         self._progress, self._reporter, self._echoes = progress, reporter, echoes
         self._check = HealthCheck(peers, job.task, job.options.retry.give_up_after_secs, self._note_away)
         self._roll_call = RollCall(job.topology.addresses, reporter.absence)
-        self._peers = peers
+        self._peers, self._ping = peers, Ping(peers)
         self._links = LinkMonitor(job, peers, progress, reporter.outages)
         self._unused = set(job.placement.visible) - set(job.placement.used)
 
@@ -133,6 +135,7 @@ class HealthMonitor:
         self._reporter.outages.note(self._check, away, cause, waited_secs)
 
     def _heartbeat(self, connection: Connection, seen: RunState) -> View:
+        self._ping_other_tasks(connection)
         job, progress, advances = self._job, self._progress, self._progress.advances
         view = self._markers.look(
             connection,
@@ -155,6 +158,13 @@ class HealthMonitor:
         ):
             progress.correct_step(view.step, advances)
         return view
+
+    def _ping_other_tasks(self, connection: Connection) -> None:
+        """Only for a run that is late, since the graph may name a task that no run needs."""
+        job = self._job
+        if job.topology.task is not None and connection.busy_secs() > _LATE_SECS * job.profile.crowding:
+            others = set(job.placement.used).difference(job.placement.hosts, [job.topology.task])
+            self._ping.send(connection, tuple(task for task in self._peers.needed if task in others))
 
     def _release_queue_runners(self, connection: Connection | None) -> None:
         if connection is not None and self._job.plan.is_stopping():
