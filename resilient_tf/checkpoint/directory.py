@@ -25,7 +25,7 @@ from .stored import position_files
 from .stored.catalog import Catalog
 from .stored.claim import Claim, SupersededError
 from .stored.fetch import Checkpoint, drop_download, good_checkpoints, vouch_for
-from .stored.names import INDEX, META, is_elsewhere, owner_of
+from .stored.names import INDEX, META, is_elsewhere, owner_of, without_spare
 from .stored.notes import FINISHED
 from .stored.place import Place, absolute
 from .stored.publisher import Commit, Publisher, Source, copies_of
@@ -137,7 +137,12 @@ class RunDirectory:
         catalog = self._catalog()
         state = catalog.state or State()
         names = [name for name in state.listed if name not in state.extra and not catalog.missing_files(name)]
-        return [(name, state.times.get(name, catalog.files(name)[-1].modified or 0.0)) for name in names]
+        # The first commit finishes what a crash has left under a spare name.
+        real = {name: without_spare(name) if name in catalog.journal.writing else name for name in names}
+        return [
+            (real[name], state.times.get(real[name], catalog.files(name)[-1].modified or 0.0))
+            for name in names
+        ]
 
     def is_unchanged_by(self, commit: Commit) -> bool:
         """Whether the record says already all that the commit would make it say."""

@@ -9,12 +9,14 @@ import uuid
 import pytest
 from hypothesis import HealthCheck, given, settings, strategies
 
+from resilient_tf.checkpoint.directory import RunDirectory
 from resilient_tf.errors import CheckpointDirUnreachableError
+from resilient_tf.runtime.compat import tf
 from resilient_tf.storage import local
 from resilient_tf.storage.stores import open_store
 from tests.stores import BareFileSystem
 
-from .support import DATA, chief, names, resumed, save, steps, stock_run, value_at
+from .support import DATA, chief, names, options, resumed, retention, save, steps, stock_run, value_at
 
 
 class Killed(BaseException):
@@ -198,3 +200,31 @@ def test_a_checkpoint_that_no_list_names_survives_a_crash_in_its_replacement(tmp
         if not fired:
             break
     assert change > 8
+
+
+@pytest.mark.parametrize("by_the_script", [False, True])
+def test_a_saver_that_resumes_before_the_repair_lists_and_prunes_real_names(tmp_path, by_the_script):
+    """A Supervisor opens its session before it takes the directory over."""
+    spares = 0
+    for change in itertools.count():
+        folder = tmp_path / str(change)
+        directory = chief(folder)
+        save(directory, 1, keep=2)
+        with killed_at(change) as fired:
+            save(directory, 1, value=99, keep=2)
+        found = tf.train.get_checkpoint_state(str(folder)).all_model_checkpoint_paths
+        spares += "spare" in found[-1]
+        successor = RunDirectory(folder, options())
+        chief.opened.append(successor)
+        successor.retentions = {}
+        retention(successor)
+        if by_the_script:
+            successor.retentions["model.ckpt"][0].recover_last_checkpoints(found)
+        for step in (2, 3):
+            save(successor, step, keep=2)
+            listed = tf.train.get_checkpoint_state(str(folder)).all_model_checkpoint_paths
+            assert list(map(os.path.basename, listed)) == [f"model.ckpt-{step - 1}", f"model.ckpt-{step}"]
+            assert steps(folder) == [step - 1, step]
+        if not fired:
+            break
+    assert spares

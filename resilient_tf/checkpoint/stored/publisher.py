@@ -197,6 +197,7 @@ class Publisher:
             extra=still_there(before.extra) | ({name} if is_extra else set()),
             abandoned=still_there(_abandoned(catalog)),
         )
+        decision = _without_former_spares(decision, catalog, name)
         sound = [each for each in decision.listed if each == name or each not in damaged]
         after, doomed = with_exceptions(
             after,
@@ -303,6 +304,19 @@ class Publisher:
             self._check_owner()
         for filename in files:
             self._store.remove(filename)
+
+
+def _without_former_spares(decision: Decision, catalog: Catalog, saving: str) -> Decision:
+    """A Saver may have taken its list from `checkpoint` before a spare there was given its real name."""
+    in_the_file = catalog.state.names if catalog.state else ()
+
+    def real(name: str) -> str:
+        is_gone = name != saving and not catalog.files(name)
+        return without_spare(name) if is_gone and without_spare(name) in in_the_file else name
+
+    listed = list(dict.fromkeys(map(real, reversed(decision.listed))))[::-1]
+    expired = [each for each in map(real, decision.expired) if each not in listed]
+    return decision._replace(listed=listed, expired=expired)
 
 
 def _abandoned(catalog: Catalog) -> set[str]:
