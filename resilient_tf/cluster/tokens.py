@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from ..log import logger
 from ..runtime import graphs
 from ..runtime.aliases import alias_of_op
 from ..runtime.compat import tf
@@ -33,15 +32,21 @@ class _QueueOps:
         self.take = tf.raw_ops.QueueDequeueV2(handle=handle, component_types=types)[0].op
 
 
-class _AccumulatorOps:
-    def __init__(self, op: Any, step: Any) -> None:
-        handle, dtype, raw = alias_of_op(op, op.device), op.get_attr("dtype"), tf.raw_ops
-        family = "ResourceAccumulator" if op.type.startswith("Resource") else "Accumulator"
-        take = "SparseAccumulator" if op.type.startswith("Sparse") else family
-        self.size = getattr(raw, f"{family}NumAccumulated")(handle=handle)
-        taken = getattr(raw, f"{take}TakeGradient")(handle=handle, num_required=1, dtype=dtype)
-        self.take = tf.nest.flatten(taken)[0].op
-        self.set_step = getattr(raw, f"{family}SetGlobalStep")(handle=handle, new_global_step=step)
+def _renew(accumulator: Any, step: Any) -> Any:
+    """Puts an empty accumulator in its place. It works once in a session, whose kernel creates only once.
+
+    Emptying would not do. A take whose cancellation was lost may still wait there. It would get the next
+    gradients and advance the accumulator's step, after which all others are dropped as stale.
+    """
+    raw, attributes = tf.raw_ops, ("dtype", "shape", "container", "shared_name")
+    # This handle finds an accumulator of any kind.
+    old = raw.ResourceConditionalAccumulator(**{name: accumulator.get_attr(name) for name in attributes})
+    with tf.control_dependencies([raw.DestroyResourceOp(resource=old)]):
+        new = getattr(raw, accumulator.type)(
+            **{name: accumulator.get_attr(name) for name in (*attributes, "reduction_type")}
+        )
+    family = "ResourceAccumulator" if accumulator.type.startswith("Resource") else "Accumulator"
+    return getattr(raw, f"{family}SetGlobalStep")(handle=new, new_global_step=step)
 
 
 class Tokens:
@@ -55,14 +60,14 @@ class Tokens:
                     self._queues[queue] = _QueueOps(
                         queue, self._step if queue in coupling.token_queues else None
                     )
-            self._accumulators = []
+            self._renewals = []
             for op in coupling.accumulators:
                 with tf.device(op.device):
-                    self._accumulators.append(_AccumulatorOps(op, self._step))
+                    self._renewals.append(_renew(op, self._step))
         self._graph.finalize()
 
     def drain(self, connection: Connection, step: int) -> None:
-        """Leaves no token and no gradient. Every worker must have left its step."""
+        """Leaves no token and no gradient. Once for a connection, after every worker has left its step."""
 
         def run(fetches: Any) -> Any:
             return connection.run_side(self._graph, fetches, {self._step: step})
@@ -78,19 +83,14 @@ class Tokens:
             if not empty:
                 break
             run([each.put for each in empty])
-        filled: list[Any] = [*queues, *self._accumulators]
-        while True:
-            filled = select(filled, filled=True)
-            if not filled:
-                break
-            try:
+        filled = select(queues, filled=True)
+        while filled:
+            # A late dequeue may take the token first.
+            with contextlib.suppress(tf.errors.DeadlineExceededError):
                 options = tf.RunOptions(timeout_in_ms=_TAKE_MILLISECONDS)
                 connection.run_side(self._graph, [each.take for each in filled], options=options)
-            except tf.errors.DeadlineExceededError:
-                # A take from a lost chief is ahead of ours. The next gradients will serve it.
-                logger.warning("Some gradients could not be drained, and will count towards the next step.")
-                filled = queues
-        run([each.set_step for each in self._accumulators])
+            filled = select(filled, filled=True)
+        run(self._renewals)
 
     def release(self, connection: Connection, queues: list[SharedQueue], count: int, step: int) -> None:
         """Gives a waiter the tokens that its departed peers never will."""

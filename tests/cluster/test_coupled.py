@@ -3,6 +3,7 @@
 import pytest
 
 import resilient_tf as rtf
+from resilient_tf.calls import Call
 from resilient_tf.runtime.compat import tf
 from resilient_tf.testing import ClusterError
 
@@ -217,3 +218,27 @@ def test_a_worker_that_disagrees_is_told_the_difference(make_cluster, what, mess
     cluster = make_cluster(ps=1)
     cluster.start(_disagree, (what,))
     assert message in cluster.wait_for_exit("worker:1").error
+
+
+def _train_behind_a_stale_take(task):
+    """A take outlives its session if the server misses the cancellation. Here its session stays open."""
+    model = build(task, coupling="sync")
+    optimizer = model["optimizer"]
+    if task.is_chief:
+        takes = [tf.nest.flatten(each.take_grad(2))[0].op for each, _ in optimizer._accumulator_list]
+        with tf.device("/job:ps/task:0"):
+            begun = tf.FIFOQueue(1, [tf.bool], [[]])
+        begin, wait = begun.enqueue(True), begun.dequeue()
+        old = tf.Session(task.master)
+        stale = Call(lambda: old.run([takes, begin])).start()
+        old.run(wait)
+    hooks = [optimizer.make_session_run_hook(task.is_chief, num_tokens=0), tf.train.StopAtStepHook(30)]
+    with rtf.ResilientMonitoredSession(task.master, task.is_chief, hooks=hooks) as session:
+        while not session.should_stop():
+            session.run(model["train_op"])
+    return task.is_chief and not stale.done()
+
+
+def test_a_take_that_an_earlier_session_left_gets_no_gradients(make_cluster):
+    result = make_cluster(ps=1).run(_train_behind_a_stale_take)
+    assert result.step >= 20 and result["worker:0"].value is True

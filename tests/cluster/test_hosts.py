@@ -134,7 +134,6 @@ def test_a_replaced_chief_leaves_no_call_that_takes_the_next_gradients(make_clus
         strike("worker:0")
     all_step(cluster)
     cluster.wait_for_step(reached + 50)
-    assert "could not be drained" not in cluster.result()["worker:0"].log
 
 
 def test_a_partition_between_two_servers_shows_and_ends_with_their_names(make_cluster, ask):  # noqa: F811
