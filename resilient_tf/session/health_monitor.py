@@ -22,7 +22,7 @@ from .classify import fault_from
 from .dispatcher import TICK_SECS, stopped
 from .echoes import Echoes
 from .job import Job
-from .link_monitor import LinkMonitor
+from .link_monitor import LATE_RUN_SECS, LinkMonitor
 from .progress import Progress
 from .reporter import Reporter
 
@@ -31,7 +31,6 @@ T = TypeVar("T")
 _HEARTBEAT_SECS = 1.0
 _COUPLED_HEARTBEAT_SECS = 0.2
 _BUSY_SECS = 0.5
-_LATE_SECS = 5.0
 _MOST_FAILURES = 3
 
 
@@ -162,7 +161,7 @@ class HealthMonitor:
     def _ping_other_tasks(self, connection: Connection) -> None:
         """Only for a run that is late, since the graph may name a task that no run needs."""
         job = self._job
-        if job.topology.task is not None and connection.busy_secs() > _LATE_SECS * job.profile.crowding:
+        if job.topology.task is not None and connection.busy_secs() > LATE_RUN_SECS * job.profile.crowding:
             others = set(job.placement.used).difference(job.placement.hosts, [job.topology.task])
             self._ping.send(connection, tuple(task for task in self._peers.needed if task in others))
 

@@ -17,7 +17,7 @@ from .job import Job
 from .outages import Outages
 from .progress import Progress
 
-_LATE_RUN_SECS = 5.0
+LATE_RUN_SECS = 5.0
 _LATE_FIRST_RUN_SECS = 60.0
 _TEST_SECS = 8.0
 
@@ -42,7 +42,7 @@ class LinkMonitor:
         job, steps, busy = self._job, self._progress.steps_made, connection.busy_secs()
         if self._broken is not None and steps > self._broken.steps_made + 1:
             self._broken = None
-        late_secs = (_LATE_RUN_SECS if steps else _LATE_FIRST_RUN_SECS) * job.profile.crowding
+        late_secs = (LATE_RUN_SECS if steps else _LATE_FIRST_RUN_SECS) * job.profile.crowding
         if self._broken is None:
             self._outages.withdraw(self._late_runs)
             if busy < late_secs or len(job.placement.hosts) < 2:
