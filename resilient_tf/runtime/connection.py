@@ -123,9 +123,10 @@ class Connection:
                 # If it was still preparing these fetches, the session would give the same error for ever.
                 self._drop_side_session(graph, session)
                 raise
-            except RuntimeError as error:
+            except (RuntimeError, tf.errors.OpError) as error:
                 if self._side_sessions.get(graph) is session:
                     raise
+                # The session was closed under this call. The error depends on how far the call had come.
                 raise ConnectionLost("Another call met a fault") from error
 
         return self.call(run, owner)
