@@ -7,7 +7,6 @@ handlers run.
 
 from __future__ import annotations
 
-import contextlib
 import enum
 import re
 import threading
@@ -17,6 +16,7 @@ from typing import Any, Callable, NamedTuple
 from ..calls import Call, ConnectionLost
 from . import compat
 from .compat import tf
+from .side_sessions import SideSessions, close
 
 _UNKNOWN_TASK = re.compile(r"No worker known as (/job:\w+)(?:/replica:\d+)?(/task:\d+)")
 
@@ -52,7 +52,7 @@ class Connection:
         self.closed = threading.Event()
         self._target = target
         self._suspicion: ConnectionLost | None = None
-        self._side_sessions: dict[Any, Any] = {}
+        self._side_sessions = SideSessions()
         self._calls: dict[Call, Owner] = {}
         self._lock = threading.Lock()
 
@@ -107,27 +107,12 @@ class Connection:
     ) -> Any:
         """With `by_name`, the fetches and feeds are stand-ins for nodes that only the native graph has."""
         target, config = master or (self._target, self.side_config)
-        with self._lock:
-            if self.fault is not None:
-                raise self.fault
-            if graph not in self._side_sessions:
-                self._side_sessions[graph] = compat.OwnSession(target, graph, config)
-            session = self._side_sessions[graph]
 
         def run() -> Any:
-            try:
+            with self._side_sessions.use(target, graph, config) as session:
                 if by_name:
                     return compat.run_added(session, fetches, feed_dict)
                 return session.run(fetches, feed_dict, options)
-            except tf.errors.UnavailableError:
-                # If it was still preparing these fetches, the session would give the same error for ever.
-                self._drop_side_session(graph, session)
-                raise
-            except (RuntimeError, tf.errors.OpError) as error:
-                if self._side_sessions.get(graph) is session:
-                    raise
-                # The session was closed under this call. The error depends on how far the call had come.
-                raise ConnectionLost("Another call met a fault") from error
 
         return self.call(run, owner)
 
@@ -174,26 +159,13 @@ class Connection:
             if self.fault is not None:
                 return
             self.fault = fault = self._suspicion or fault
-            sessions = [self.session, *self._side_sessions.values()]
-            self._side_sessions.clear()
+            sessions = [self.session, *self._side_sessions.end(fault)]
         for call in self._calls.copy():
             call.abort(fault)
         self.abandoned.set()
-        closing = Call(lambda: _close(sessions))
+        closing = Call(lambda: close(sessions))
         closing.add_done_callback(lambda _: self.closed.set())
         closing.run() if self.in_process else closing.start()
-
-    def _drop_side_session(self, graph: Any, session: Any) -> None:
-        with self._lock:
-            if self._side_sessions.get(graph) is session:
-                del self._side_sessions[graph]
-                Call(lambda: _close([session])).start()
-
-
-def _close(sessions: list[Any]) -> None:
-    for session in filter(None, sessions):
-        with contextlib.suppress(tf.errors.OpError):
-            session.close()
 
 
 def side_config(device_filters: list[str]) -> Any:

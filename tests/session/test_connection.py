@@ -1,4 +1,4 @@
-"""Calls that share one of our own sessions, which the first to meet a fault closes."""
+"""Calls that share one of our own sessions."""
 
 import pytest
 
@@ -10,67 +10,65 @@ from resilient_tf.runtime.connection import Connection, side_config
 from ..waiting import wait_until
 
 
-@pytest.fixture
-def connection(server_master):
-    made = Connection(server_master, None, side_config([]))
-    yield made
-    made.abandon(ConnectionLost("The test is over"))
-    assert made.closed.wait(60)
+class SharedSession:
+    """One call waits in it for a value when another meets a fault."""
 
+    def __init__(self, graph, connection, monkeypatch):
+        begun, values = (tf.FIFOQueue(1, tf.int32, shared_name=name) for name in ("begun", "values"))
+        with tf.control_dependencies([begun.enqueue(1)]):
+            take = values.dequeue()
+        self.put, self._cut, size = values.enqueue(7), tf.no_op(), begun.size()
+        self._graph, self._connection = graph, connection
+        self.used, self.closed = [], []
+        real_run, real_close = compat.OwnSession.run, compat.OwnSession.close
 
-def replace_runs(monkeypatch, replacements):
-    real = compat.OwnSession.run
+        def run(session, fetch, *arguments):
+            self.used.append(session)
+            if fetch is self._cut:
+                raise tf.errors.UnavailableError(None, None, "Socket closed")
+            return real_run(session, fetch, *arguments)
 
-    def run(session, fetch, *arguments):
-        return replacements[fetch]() if fetch in replacements else real(session, fetch, *arguments)
+        def close(session):
+            self.closed.append(session)
+            real_close(session)
 
-    monkeypatch.setattr(compat.OwnSession, "run", run)
+        monkeypatch.setattr(compat.OwnSession, "run", run)
+        monkeypatch.setattr(compat.OwnSession, "close", close)
+        self.waiting = Call(lambda: connection.run_side(graph, take)).start()
+        wait_until(lambda: connection.run_side(graph, size))
 
-
-def be_cut():
-    raise tf.errors.UnavailableError(None, None, "Socket closed")
-
-
-def test_a_call_in_flight_on_a_closed_session_has_lost_its_connection(graph, connection, monkeypatch):
-    begun, never, cut = tf.FIFOQueue(1, tf.int32), tf.FIFOQueue(1, tf.int32), tf.no_op()
-    with tf.control_dependencies([begun.enqueue(1)]):
-        blocked = never.dequeue()
-    size = begun.size()
-    replace_runs(monkeypatch, {cut: be_cut})
-    call = Call(lambda: connection.run_side(graph, blocked)).start()
-    wait_until(lambda: connection.run_side(graph, size))
-
-    with pytest.raises(tf.errors.UnavailableError):
-        connection.run_side(graph, cut)
-    with pytest.raises(ConnectionLost) as caught:
-        call.result(60)
-    assert isinstance(caught.value.__cause__, tf.errors.CancelledError)
-    assert not caught.value.needs_new_session
-
-
-@pytest.mark.parametrize(
-    "error",
-    [
-        RuntimeError("Attempted to use a closed Session."),
-        tf.errors.FailedPreconditionError(None, None, "Session is closed."),
-        tf.errors.CancelledError(None, None, "Session has been closed."),
-    ],
-    ids=["from Python", "from the master", "from its client"],
-)
-def test_an_error_is_a_fault_only_if_the_session_was_closed_under_it(graph, connection, monkeypatch, error):
-    failing, overtaken, cut, one = tf.no_op(), tf.no_op(), tf.no_op(), tf.constant(1)
-
-    def fail():
-        raise error
-
-    def be_overtaken():
+    def meet_a_fault(self):
         with pytest.raises(tf.errors.UnavailableError):
-            connection.run_side(graph, cut)
-        raise error
+            self._connection.run_side(self._graph, self._cut)
 
-    replace_runs(monkeypatch, {failing: fail, overtaken: be_overtaken, cut: be_cut})
-    with pytest.raises(type(error)):
-        connection.run_side(graph, failing)
-    with pytest.raises(ConnectionLost):
-        connection.run_side(graph, overtaken)
-    assert connection.run_side(graph, one) == 1
+
+def abandon(connection):
+    connection.abandon(ConnectionLost("Given up"))
+    assert connection.closed.wait(60)
+
+
+def test_a_fault_of_one_call_leaves_the_others_alone(graph, server_master, monkeypatch):
+    connection = Connection(server_master, None, side_config([]))
+    shared = SharedSession(graph, connection, monkeypatch)
+    shared.meet_a_fault()
+    connection.run_side(graph, shared.put)
+    assert shared.waiting.result(60) == 7
+    first, second = shared.used[0], shared.used[-1]
+    assert first is not second
+    wait_until(lambda: first in shared.closed)
+    assert second not in shared.closed
+    abandon(connection)
+
+
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_giving_up_closes_a_session_in_use_and_its_calls_learn_why(graph, master, monkeypatch, is_replaced):
+    connection = Connection(master, None, side_config([]), in_process=not master)
+    shared = SharedSession(graph, connection, monkeypatch)
+    if is_replaced:
+        shared.meet_a_fault()
+    abandon(connection)
+    assert shared.used[0] in shared.closed
+    with pytest.raises(ConnectionLost, match="Given up"):
+        shared.waiting.result(60)
+    with pytest.raises(ConnectionLost, match="Given up"):
+        connection.run_side(graph, shared.put)
