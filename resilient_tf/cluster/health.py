@@ -15,6 +15,7 @@ from ..calls import Call, ConnectionLost
 from ..errors import RecoveryFailedError, ResilientError
 from ..log import Reminder
 from ..runtime.connection import Connection
+from .patience import Patience
 from .peers import Peers
 from .probe import Probe, Status
 
@@ -23,7 +24,6 @@ T = TypeVar("T")
 _LATE_SECS = 0.5
 _CATCH_UP_SECS = 0.25
 _LEAST_PATIENCE_SECS = 5.0
-_MOST_PATIENCE_SECS = 120.0
 _BULK_BYTES = 16 << 10
 _MOST_EXCUSES = 12
 
@@ -65,7 +65,7 @@ class HealthCheck:
         self._peers = peers
         self._task = task
         self._give_up_after_secs = give_up_after_secs
-        self._patience = _LEAST_PATIENCE_SECS
+        self._patience = Patience(_LEAST_PATIENCE_SECS)
         self._silenced: set[str] = set()
 
     def wait_for_peers(
@@ -121,9 +121,7 @@ class HealthCheck:
                 meanwhile()
             else:
                 if not silent:
-                    # A slow link earns patience at once, and loses it gradually.
-                    wanted = max(_LEAST_PATIENCE_SECS, 4 * reminder.waited, 0.98 * self._patience)
-                    self._patience = min(wanted, _MOST_PATIENCE_SECS)
+                    self._patience.learn(reminder.waited)
                 return result
             if silent and healthy is not None:
                 # Recorded first, as the cause of the errors that the cut brings.
@@ -148,9 +146,9 @@ class HealthCheck:
             else:
                 healthy = healthy or Stall(now)
                 healthy.look(now, self._peers.flow_bytes)
-            if healthy is not None and healthy.exceeds(self._patience):
+            if healthy is not None and healthy.exceeds(self._patience.secs):
                 # Doubling keeps a congested link from being cut again and again.
-                self._patience = min(2 * self._patience, _MOST_PATIENCE_SECS)
+                self._patience.double()
                 cause = "A connection is stuck, though every task answers"
                 fault = connection.suspend(ConnectionLost(cause, "", call.started))
                 self._peers.cut()
@@ -178,7 +176,7 @@ class HealthCheck:
             reminder.remind(away)
             if reminder.waited >= self._give_up_after_secs:
                 raise self._gave_up(RecoveryFailedError, away, reminder.waited)
-        elif stall.exceeds(self._patience):
+        elif stall.exceeds(self._patience.secs):
             reminder.remind("the cluster: its tasks are busy, or one whose address is unknown here is away")
 
     def _gave_up(self, error_class: type[ResilientError], away: str, waited: float) -> ResilientError:

@@ -10,12 +10,12 @@ from typing import Any, Collection, NamedTuple
 from ..calls import Call, ConnectionLost, in_parallel
 from ..runtime.compat import tf
 from ..runtime.connection import Connection, Owner
+from .patience import MOST_SECS, Patience
 from .peers import Peers
 from .placement import Placement
 
 _ROUND_SECS = 4.0
 _LEAST_PATIENCE_SECS = 3.0
-_MOST_PATIENCE_SECS = 120.0
 _MOST_IN_A_ROUND = 16
 
 
@@ -53,7 +53,7 @@ class LinkCheck:
         self._graph: Any = None
         self._transfers: dict[Link, Any] = {}
         self._tested_at: dict[Link, float] = {}
-        self._patience: dict[Link, float] = {}
+        self._patience: dict[Link, Patience] = {}
         self._patient: set[Link] = set()
         self._round: Call | None = None
         self._next_round = 0.0
@@ -94,16 +94,15 @@ class LinkCheck:
                     value = tf.random.uniform([])  # A constant would be copied, not sent.
                 with tf.device(f"{link.receiver}/device:CPU:0"):
                     self._transfers[link] = tf.identity(value)
+                self._patience[link] = Patience(_LEAST_PATIENCE_SECS)
         self._graph = graph
 
     def _carries(self, connection: Connection, link: Link) -> bool:
-        patience = self._patience.get(link, _LEAST_PATIENCE_SECS)
-        arrived = self._send(connection, link, patience, Owner.LIBRARY)
+        arrived = self._send(connection, link, self._patience[link].secs, Owner.LIBRARY)
         if not arrived and link not in self._patient and len(self._patient) < _MOST_IN_A_ROUND:
             self._patient.add(link)
             # Short tests notice a healed link soonest. This one notices a link that large tensors fill.
-            # Like a queue runner, it must not pass for a late run.
-            test = Call(lambda: self._send(connection, link, _MOST_PATIENCE_SECS, Owner.QUEUE_RUNNER))
+            test = Call(lambda: self._send(connection, link, MOST_SECS, Owner.BACKGROUND))
             test.start().add_done_callback(lambda _: self._patient.discard(link))
         return arrived
 
@@ -113,7 +112,5 @@ class LinkCheck:
             connection.run_side(self._graph, self._transfers[link], options=options, owner=owner)
         except (ConnectionLost, tf.errors.OpError):
             return False
-        # A slow link earns patience at once, and loses it gradually.
-        wanted = max(_LEAST_PATIENCE_SECS, 4 * (time.monotonic() - began), 0.98 * self._patience.get(link, 0))
-        self._patience[link] = min(wanted, _MOST_PATIENCE_SECS)
+        self._patience[link].learn(time.monotonic() - began)
         return True

@@ -26,8 +26,8 @@ class Owner(enum.Enum):
     """It can be made again at no cost, so any fault ends it."""
     SCRIPT = enum.auto()
     """It may hold a batch, so it goes on for as long as the session does."""
-    QUEUE_RUNNER = enum.auto()
-    """The same, and it waits by design."""
+    BACKGROUND = enum.auto()
+    """The same, but it waits by design, as a queue runner does, so it is never late."""
 
 
 class Master(NamedTuple):
@@ -133,7 +133,7 @@ class Connection:
     def busy_secs(self) -> float:
         """The age of the oldest call that does not wait by design."""
         started = [
-            call.started for call, owner in self._calls.copy().items() if owner is not Owner.QUEUE_RUNNER
+            call.started for call, owner in self._calls.copy().items() if owner is not Owner.BACKGROUND
         ]
         return time.monotonic() - min(started) if started else 0.0
 

@@ -167,4 +167,4 @@ class HealthMonitor:
 
     def _release_queue_runners(self, connection: Connection | None) -> None:
         if connection is not None and self._job.plan.is_stopping():
-            connection.abort_calls(Owner.QUEUE_RUNNER, stopped(), older_than_secs=TICK_SECS)
+            connection.abort_calls(Owner.BACKGROUND, stopped(), older_than_secs=TICK_SECS)

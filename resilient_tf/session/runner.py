@@ -149,7 +149,7 @@ class Runner:
 
     def forward(self, caller: Caller, nest: Any, work: Callable[[Any], Any]) -> Any:
         """For a run that `work` makes on the real session, in a way of its own."""
-        effects, owner = self._parse(nest)[1], Owner.QUEUE_RUNNER if caller is BACKGROUND else Owner.SCRIPT
+        effects, owner = self._parse(nest)[1], Owner.BACKGROUND if caller is BACKGROUND else Owner.SCRIPT
 
         def go(connection: Connection, _: list[Any]) -> _Result:
             return connection.call(lambda: work(connection.session), owner), None, []
