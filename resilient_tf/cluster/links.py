@@ -10,6 +10,7 @@ from typing import Any, Collection, NamedTuple
 from ..calls import Call, ConnectionLost, in_parallel
 from ..runtime.compat import tf
 from ..runtime.connection import Connection, Owner
+from ..runtime.devices import holders_used_by, requested_devices
 from .patience import MOST_SECS, Patience
 from .peers import Peers
 from .placement import Placement
@@ -34,14 +35,15 @@ def links_in(graph: Any, placement: Placement) -> set[Link]:
         task = placement.task_for(device)
         return task if task in placement.hosts else None
 
-    hosts = {op: host_of(op.device) for op in graph.get_operations()}
-    return {
-        Link(receiver, sender)
-        for op, receiver in hosts.items()
-        if receiver
-        for sender in map(hosts.get, (*(each.op for each in op.inputs), *op.control_inputs))
-        if sender and sender != receiver
-    }
+    hosts = {op: host_of(device) for op, device in requested_devices(graph).items()}
+    pairs: set[tuple[str | None, str | None]] = set()
+    for op, host in hosts.items():
+        if host:
+            sources = *(each.op for each in op.inputs), *op.control_inputs
+            pairs.update((host, hosts.get(each)) for each in sources)
+            # A loop or a branch that uses another server's variable has that server do a part.
+            pairs.update((hosts.get(each), host) for each in holders_used_by(op))
+    return {Link(first, second) for first, second in pairs if first and second and first != second}
 
 
 class LinkCheck:
