@@ -24,6 +24,7 @@ T = TypeVar("T")
 _LATE_SECS = 0.5
 _CATCH_UP_SECS = 0.25
 _LEAST_PATIENCE_SECS = 5.0
+_LONGEST_UNTOLD_SECS = 30.0
 _BULK_BYTES = 16 << 10
 _MOST_EXCUSES = 12
 
@@ -59,9 +60,11 @@ class HealthCheck:
         task: str,
         give_up_after_secs: float,
         on_away: Callable[[Mapping[str, Probe], float], None] = lambda away, waited: None,
+        steps_made: Callable[[], int] = lambda: 0,
     ) -> None:
         """`on_away` gets the tasks that this one waits for, and for how long it has, again and again."""
         self._on_away = on_away
+        self._steps_made, self._steps_at_cut = steps_made, 0
         self._peers = peers
         self._task = task
         self._give_up_after_secs = give_up_after_secs
@@ -108,6 +111,10 @@ class HealthCheck:
 
         An open session does not miss the `unused` tasks, which may well have finished.
         """
+        # One step may have been on its way back. More show that steps get through, and a slow one has
+        # earned its patience by then.
+        if self._steps_made() > self._steps_at_cut + 1:
+            self._patience.undo_doubling()
         call = Call(heartbeat).start()
         reminder = Reminder(3.0)
         wait, stall = _LATE_SECS, Stall(call.started)
@@ -149,6 +156,7 @@ class HealthCheck:
             if healthy is not None and healthy.exceeds(self._patience.secs):
                 # Doubling keeps a congested link from being cut again and again.
                 self._patience.double()
+                self._steps_at_cut = self._steps_made()
                 cause = "A connection is stuck, though every task answers"
                 fault = connection.suspend(ConnectionLost(cause, "", call.started))
                 self._peers.cut()
@@ -176,7 +184,7 @@ class HealthCheck:
             reminder.remind(away)
             if reminder.waited >= self._give_up_after_secs:
                 raise self._gave_up(RecoveryFailedError, away, reminder.waited)
-        elif stall.exceeds(self._patience.secs):
+        elif stall.exceeds(min(self._patience.secs, _LONGEST_UNTOLD_SECS)):
             reminder.remind("the cluster: its tasks are busy, or one whose address is unknown here is away")
 
     def _gave_up(self, error_class: type[ResilientError], away: str, waited: float) -> ResilientError:

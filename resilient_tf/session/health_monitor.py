@@ -48,7 +48,8 @@ class HealthMonitor:
     ) -> None:
         self._job, self._state, self._events, self._markers = job, state, events, markers
         self._progress, self._reporter, self._echoes = progress, reporter, echoes
-        self._check = HealthCheck(peers, job.task, job.options.retry.give_up_after_secs, self._note_away)
+        limit = job.options.retry.give_up_after_secs
+        self._check = HealthCheck(peers, job.task, limit, self._note_away, lambda: progress.steps_made)
         self._roll_call = RollCall(job.topology.addresses, reporter.absence)
         self._peers, self._ping = peers, Ping(peers)
         self._links = LinkMonitor(job, peers, progress, reporter.outages)
