@@ -44,9 +44,8 @@ def requested_devices(graph: Any) -> dict[Any, str]:
 
 def holders_used_by(op: Any) -> list[Any]:
     """The ops from which it takes a variable or another resource, and not just its value."""
-    handles = [each for each in op.inputs if compat.is_handle(each)]
-    taken = compat.handles_taken_by(op) if handles else ()
-    return [each.op for each in handles if each.name in taken]
+    taken = compat.handles_taken_by(op)
+    return [each.op for each in op.inputs if each.name in taken]
 
 
 def _placed_beside(op: Any) -> Any:
