@@ -66,11 +66,8 @@ class Dispatcher:
         is_background = caller.kind is Kind.BACKGROUND
         with self._state.changed:
             while True:
-                now, failure = self._state.now, self._events.failure
-                if isinstance(failure, JobOver):
-                    raise tf.errors.OutOfRangeError(None, None, str(failure))
-                if failure is not None:
-                    raise failure
+                self._raise_if_ended()
+                now = self._state.now
                 # A hook that runs again may wait for a queue runner's input.
                 is_open = now.phase is Phase.RUNNING or (is_background and now.phase is Phase.HOOKS)
                 if is_open and now.epoch > after_epoch and now.connection.fault is None:
@@ -78,6 +75,13 @@ class Dispatcher:
                 if self.is_joining_threads or (is_background and self._job.plan.is_stopping()):
                     raise stopped()
                 self._state.changed.wait(TICK_SECS)
+
+    def _raise_if_ended(self) -> None:
+        failure = self._events.failure
+        if isinstance(failure, JobOver):
+            raise tf.errors.OutOfRangeError(None, None, str(failure))
+        if failure is not None:
+            raise failure
 
     def _call_again(
         self, work: Callable[[Connection], T], caller: Caller, seen: RunState, first: Exception
@@ -105,14 +109,18 @@ class Dispatcher:
             nonlocal in_place
             meaning = Meaning.BUG if is_refused else triage.meaning(error, seen.connection)
             in_place = meaning is Meaning.PASSING or job.in_process
-            if meaning is not Meaning.BUG and not in_place:
+            if meaning is Meaning.BUG:
+                return False
+            # The session's end cuts off the calls in flight, and `on_retry` must not take that for a fault.
+            self._raise_if_ended()
+            if not in_place:
                 fault = fault_from(error, job.task)
                 if fault is not error:
                     failures[:] = [each for each in failures if each == (seen.connection, progress())]
                     failures.append((seen.connection, progress()))
                     fault.needs_new_session |= len(failures) >= _MOST_TRIES_IN_ONE_SESSION
                 self._events.post_fault(seen, fault)
-            return meaning is not Meaning.BUG
+            return True
 
         def sleep(seconds: float) -> None:
             # The controller paces the other tries.

@@ -4,10 +4,12 @@ import inspect
 import logging
 import os
 import pathlib
+import threading
 
 import pytest
 
 import resilient_tf as rtf
+from resilient_tf.calls import Call
 from resilient_tf.errors import CheckpointDirUnreachableError, RecoveryFailedError
 from resilient_tf.runtime.compat import tf
 from resilient_tf.testing import inject
@@ -146,6 +148,22 @@ def test_also_retry_and_on_retry(master):
         with rtf.ResilientMonitoredSession(master, resilience=rtf.Options(retry=policy)) as sess:
             assert sess.run(advance) == 1
     assert tries == [1, 2, 3]
+
+
+def test_a_run_that_closing_cuts_off_is_not_retried(server_master):
+    counter()
+    entered, released, tries = threading.Event(), threading.Event(), []
+    blocked = tf.py_func(lambda: entered.set() or released.wait(60), [], tf.bool)
+    options = rtf.Options(retry=rtf.RetryPolicy(on_retry=lambda *details: tries.append(details)))
+    try:
+        with rtf.ResilientMonitoredSession(server_master, resilience=options) as sess:
+            run = Call(lambda: sess.run(blocked)).start()
+            assert entered.wait(60)
+        with pytest.raises(RuntimeError, match="closed Session"):
+            run.result(60)
+    finally:
+        released.set()
+    assert tries == []
 
 
 def test_a_step_that_always_fails_gives_up_and_chains_the_cause(master):
