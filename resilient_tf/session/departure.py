@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from concurrent import futures
 from typing import Callable
@@ -50,6 +51,7 @@ class Departure:
         self._writes_made = 0
         self._secured_writes = 0
         self._ran_out_after: int | None = None
+        self._closing: list[Call] = []
         self._is_independent = not (job.in_process or job.coupling.coupled)
 
     @property
@@ -90,9 +92,12 @@ class Departure:
         """Before the hooks' `end`, in which a worker may wait for the chief."""
         if self._tracker.stage is not Stage.CLOSING and self._is_independent:
             self._tracker.stage = Stage.CLOSING
-            Call(
-                lambda: self._dispatcher.call(lambda each: self._tracker.set_stage(each, Stage.CLOSING))
-            ).start()
+            write = functools.partial(self._tracker.set_stage, stage=Stage.CLOSING)
+            self._closing = [Call(lambda: self._dispatcher.call(write)).start()]
+
+    def confirm_closing(self) -> None:
+        """Returns once the servers have heard. Until then the chief takes this task to be training."""
+        futures.wait(self._closing)
 
     def leave(self) -> None:
         self._tracker.note_end()

@@ -249,6 +249,8 @@ class Shutdown:
             return
 
         def tell(connection: Connection) -> None:
+            if self._departure is not None:
+                self._departure.confirm_closing()
             if self._state.now.marker is not None:
                 self._reporter.exchange(connection)
             if job.owns_run:

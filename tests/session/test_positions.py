@@ -11,8 +11,9 @@ import pytest
 
 import resilient_tf as rtf
 from resilient_tf.inputs import cursor
-from resilient_tf.inputs.position import Position, Positions
+from resilient_tf.inputs.position import Position, Positions, Stage
 from resilient_tf.runtime.compat import tf
+from resilient_tf.session.input_tracker import InputTracker
 from resilient_tf.testing import inject
 
 FIXTURE = Path(__file__).parent / "fixtures" / "positions-1"
@@ -268,3 +269,19 @@ def test_an_error_that_a_session_repeats_at_once_is_one_recovery(server_master, 
     with crashing(run_dir, server_master) as sess, inject(times=3):
         assert sess.run(step) == 1
     assert caplog.text.count("recovered in") == 1
+
+
+def test_a_task_that_finishes_tells_the_servers_before_it_closes(server_master, monkeypatch):
+    """A chief whose input has run out would wait for one that had not."""
+    set_stage, stages = InputTracker.set_stage, []
+
+    def over_a_slow_link(self, connection, stage):
+        connection.pause(0.5 if stage is Stage.CLOSING else 0)
+        set_stage(self, connection, stage)
+        stages.append(stage)
+
+    monkeypatch.setattr(InputTracker, "set_stage", over_a_slow_link)
+    step = step_on(one_shot(Dataset.range(10)).get_next())
+    with rtf.ResilientMonitoredSession(server_master) as sess:
+        sess.run(step)
+    assert stages == [Stage.TRAINING, Stage.CLOSING]
