@@ -97,6 +97,12 @@ class EventStream:
                             "The event sink %r failed (%s). Training goes on.", sink, one_line(error)
                         )
 
+    def flush(self) -> None:
+        """Gives the user's sink time to catch up, since the process may be about to exit."""
+        for sink in self._sinks:
+            if isinstance(sink, BackgroundSink):
+                sink.wait(_LAST_EVENT_SECS)
+
 
 class BackgroundSink:
     """Gives a user's sink a thread of its own, so that a slow one holds up nothing but later events."""
@@ -113,9 +119,12 @@ class BackgroundSink:
                 self._pending.append(event)
             if is_idle:
                 spawn("events", self._deliver)
-            # A quick sink has seen each event by the time that the script goes on.
-            patience = _LAST_EVENT_SECS if event.kind == END else _PROMPT_SECS if is_idle else 0
-            self._changed.wait_for(lambda: not self._pending, patience)
+                # A quick sink has mostly seen each event by the time that the script goes on.
+                self.wait(_PROMPT_SECS)
+
+    def wait(self, limit_secs: float) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._pending, limit_secs)
 
     def _deliver(self) -> None:
         while True:

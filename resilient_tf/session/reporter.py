@@ -76,6 +76,9 @@ class Reporter:
         if not self._job.plan.is_chief and kind in (events.START, events.RECOVERY, events.INPUT):
             self._outbox.append(json.dumps(dataclasses.asdict(event)))
 
+    def flush(self) -> None:
+        self._stream.flush()
+
     def exchange(self, connection: Connection, view: View | None = None) -> None:
         """A worker sends its events, and the chief takes those in the view, or else looks for some."""
         with contextlib.suppress(IndexError):

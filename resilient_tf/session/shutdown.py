@@ -189,6 +189,8 @@ class Shutdown:
             self._tell_cluster(ending)
             if self._job.owns_run:
                 self._record_end(ending, error)
+            else:
+                self._reporter.flush()
             self._has_finished = True
 
     def _save(self, ending: Ending) -> None:
@@ -278,6 +280,7 @@ class Shutdown:
         directory = self._job.plan.directory
         cause = one_line(error) if error and ending.action == FAILED.action else ""
         self._reporter.emit(events.END, step=self._progress.step, action=ending.action, cause=cause)
+        self._reporter.flush()
         if directory is None or ending is PREEMPTED:
             return
         self._flush_summaries()

@@ -157,3 +157,25 @@ def test_a_slow_on_event_holds_up_nothing(cluster):
     stepped_meanwhile, kinds = cluster.run(_slow_listener)["worker:0"].value
     assert stepped_meanwhile and "recovery" not in kinds
     assert kinds.count("start") == 2 and kinds[-1] == "end"
+
+
+def _slow_alert(task):
+    train_op, kinds = build(task)["train_op"], []
+
+    def on_event(event):
+        time.sleep(0 if task.is_chief else 2)
+        kinds.append(event.kind)
+
+    options = rtf.Options(on_event=on_event)
+    with rtf.ResilientMonitoredSession(task.master, task.is_chief, resilience=options) as sess:
+        sess.run(train_op)
+        if task.is_chief:
+            wait_for_strike(task)
+    return kinds
+
+
+@pytest.mark.slow
+def test_a_worker_that_ends_lets_on_event_catch_up(cluster):
+    cluster.start(_slow_alert)
+    struck_by(cluster, lambda: cluster.wait_for_exit("worker:1"))
+    assert cluster.wait()["worker:1"].value == ["start"]

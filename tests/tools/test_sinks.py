@@ -27,6 +27,7 @@ def emit(events, directory=None, add_summary=None, **options):
     stream = EventStream(open_sinks(directory and str(directory), Options(**options), add_summary))
     for event in events:
         stream.emit(event)
+        stream.flush()
     return stream
 
 
