@@ -8,7 +8,7 @@ from __future__ import annotations
 import hashlib
 import json
 import threading
-from typing import Any, Mapping, Sequence
+from typing import Any, Collection, Mapping, Sequence
 
 from ..runtime import aliases
 from ..runtime.compat import tf
@@ -40,15 +40,22 @@ class _Table:
         self.remove = raw.LookupTableRemoveV2(table_handle=handle, keys=keys)
         self.export = tuple(raw.LookupTableExportV2(table_handle=handle, Tkeys=tf.int64, Tvalues=tf.string))
 
-        # The server compares the terms itself, since a replaced chief's write may have been long on its way.
-        held = raw.LookupTableFindV2(
-            table_handle=handle, keys=tf.constant(_TERM, tf.int64), default_value=tf.constant("0")
+        def held(key: int, default: str) -> Any:
+            return raw.LookupTableFindV2(
+                table_handle=handle, keys=tf.constant(key, tf.int64), default_value=tf.constant(default)
+            )
+
+        # The server judges a marker itself, since the write may have been long on its way. Its chief may
+        # have been replaced meanwhile, or the server restarted.
+        self.expected = tf.placeholder(tf.string, [])
+        is_allowed = tf.logical_and(
+            tf.strings.to_number(held(_TERM, "0"), tf.int64) <= term,
+            raw.RegexFullMatch(input=held(_MARKER, ""), pattern=self.expected),
         )
-        is_allowed = tf.strings.to_number(held, tf.int64) <= term
         count = tf.size(keys) * tf.cast(is_allowed, tf.int32)
         insert = raw.LookupTableInsertV2(table_handle=handle, keys=keys[:count], values=values[:count])
         with tf.control_dependencies([insert]):
-            self.insert_unless_replaced = tf.identity(is_allowed)
+            self.insert_unless_stale = tf.identity(is_allowed)
 
 
 class _Ops:
@@ -108,15 +115,20 @@ class MarkerStore:
             dict(zip(*found.get("events", ((), ())))),
         )
 
-    def write_marker(self, connection: Connection, marker: Marker) -> bool:
-        """Returns whether every server took it. One that has heard from a newer chief does not."""
+    def write_marker(self, connection: Connection, marker: Marker, loaded: Collection[str] = ()) -> bool:
+        """Returns whether every server took it.
+
+        One that has heard from a newer chief does not, nor one of the `loaded` that lacks the marker's load.
+        """
         ops = self._ops
         feeds = {
             ops.keys: [_MARKER, _TERM],
             ops.values: [encode(marker), str(marker.term)],
             ops.term: marker.term,
         }
-        return all(connection.run_side(ops.graph, [each.insert_unless_replaced for each in ops.notes], feeds))
+        for host, notes in zip(self._hosts, ops.notes):
+            feeds[notes.expected] = f'.*"load": {marker.load},.*' if host in loaded else ".*"
+        return all(connection.run_side(ops.graph, [each.insert_unless_stale for each in ops.notes], feeds))
 
     def write_slots(self, connection: Connection, slots: Mapping[str, Slot]) -> None:
         entries = {_key(task): f"{task}\n{encode(slot)}" for task, slot in slots.items()}

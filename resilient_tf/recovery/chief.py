@@ -345,6 +345,8 @@ class Chief(Role):
 
     def _write(self, connection: Connection, **changes: Any) -> None:
         self._marker = dataclasses.replace(self._ours, **changes)
-        if not self._markers.write_marker(connection, self._marker):
-            raise ConnectionLost("Another chief has written the markers", needs_new_session=True)
+        # Past the load, a marker vouches for the weights, so a server that has lost them must refuse it.
+        loaded = () if self._marker.state == LOADING else self.profile.stateful
+        if not self._markers.write_marker(connection, self._marker, loaded):
+            raise ConnectionLost("The servers' state changed", needs_new_session=True)
         self._state.update(marker=self._marker)

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -13,10 +14,24 @@ import pytest
 import resilient_tf as rtf
 from resilient_tf.checkpoint import restore
 from resilient_tf.checkpoint.capture import Capture
+from resilient_tf.cluster.health import HealthCheck
 from resilient_tf.runtime.compat import tf
+from resilient_tf.runtime.connection import Connection, Owner
 from resilient_tf.testing import at_step
 
-from .programs import FOREVER, all_step, build, finish, impatient, spooled, start, train, wait_for_snapshot
+from .programs import (
+    FOREVER,
+    all_step,
+    build,
+    finish,
+    impatient,
+    spooled,
+    start,
+    struck_by,
+    train,
+    wait_for_snapshot,
+    wait_for_strike,
+)
 
 slow = pytest.mark.slow
 
@@ -305,6 +320,46 @@ def test_an_unusable_spool_warns_once_and_falls_back_to_checkpoints(make_cluster
     result = finish(cluster)
     assert restored_step(result) >= 40
     assert result["worker:0"].log.count("cannot be used") == 1
+
+
+def _mark_late(task):
+    """A write of the markers is held up until a server has restarted, and lands before the chief looks."""
+    run_side, wait_for_peers = Connection.run_side, HealthCheck.wait_for_peers
+    is_armed, has_landed = threading.Event(), threading.Event()
+
+    def held_up(self, graph, fetches, feeds=None, *rest, **keywords):
+        def write():
+            wait_for_strike(task)
+            try:
+                fresh = Connection(task.master, None, self.side_config)
+                rtf.RetryPolicy()(run_side)(fresh, graph, fetches, feeds)
+            finally:
+                has_landed.set()
+
+        if '"state": "ready"' in str(feeds) and os.path.exists(flag) and not is_armed.is_set():
+            is_armed.set()
+            return self.call(write, Owner.LIBRARY)
+        return run_side(self, graph, fetches, feeds, *rest, **keywords)
+
+    def after_the_write(*arguments):
+        assert not is_armed.is_set() or has_landed.wait(60)
+        return wait_for_peers(*arguments)
+
+    flag = os.environ["STOP_FILE"] + ".armed"
+    Connection.run_side, HealthCheck.wait_for_peers = held_up, after_the_write
+    return train(task, FOREVER, {"arguments": {"save_checkpoint_secs": 1}})
+
+
+@slow
+def test_a_late_marker_does_not_pass_an_empty_server_off_as_intact(make_cluster):
+    cluster = make_cluster(workers=1)
+    cluster.start(_mark_late)
+    cluster.wait_for_step(30)
+    saved = wait_for_snapshot(cluster)
+    (cluster.shared / "stop.armed").touch()
+    struck_by(cluster, lambda: cluster.restart("ps:1"))
+    cluster.wait_for_log("worker:0", "recovered")
+    assert restored_step(finish(cluster)) >= saved
 
 
 @slow

@@ -130,11 +130,13 @@ class Markers:
                 found = dict(server.slots)
         return View({host: markers[host] for host in sorted(markers)}, found)
 
-    def write_marker(self, connection, marker):
+    def write_marker(self, connection, marker, loaded=()):
         taken = []
         for host in self._task.order:
             server = connection.reach(host)
-            taken.append(server.marker is None or server.marker.term <= marker.term)
+            held = server.marker
+            has_load = host not in loaded or (held is not None and held.load == marker.load)
+            taken.append(has_load and (held is None or held.term <= marker.term))
             if taken[-1]:
                 server.marker = marker
                 if marker.state == READY:
