@@ -127,4 +127,5 @@ def test_a_run_that_fails_after_every_recovery_shows(make_cluster, ask):
     cluster.start(_fail_for_ever, (str(run),))
     cluster.wait_for_log("worker:0", "Waiting for a run, which fails again and again (UnavailableError")
     cluster.wait_until(lambda: ask("report", run)["is_held_up"])
+    cluster.wait_for_log("worker:0", "each try may apply in part")
     assert cluster.result()["worker:0"].log.count("each try may apply in part") == 1
