@@ -10,7 +10,7 @@ import pytest
 from resilient_tf.checkpoint import sharing
 from resilient_tf.checkpoint.directory import RunDirectory
 from resilient_tf.checkpoint.lookup import latest_checkpoint, local_prefix
-from resilient_tf.checkpoint.stored import first_fetch, sync
+from resilient_tf.checkpoint.stored import first_fetch, mirror, sync
 from resilient_tf.runtime.process import process
 from resilient_tf.storage.stores import open_store
 
@@ -48,8 +48,9 @@ def root(request, tmp_path):
 
 
 @pytest.fixture
-def two(machine, root):
-    """A chief that has saved and has an event file, and an evaluator."""
+def two(machine, root, monkeypatch):
+    """A chief that has saved and has an event file, and an evaluator. The test makes their passes."""
+    monkeypatch.setattr(mirror.Mirror, "_run", lambda *_: None)
     trainer = Machine(machine("a"), chief(machine("a"), root=root))
     save(trainer.directory, 1)
     write(trainer.folder / EVENTS, "one")
@@ -88,16 +89,45 @@ def test_files_are_written_changed_and_deleted_from_either_side(two):
     assert os.listdir(trainer.folder / "export") == ["2"]
 
 
+@pytest.mark.parametrize("when", ["between passes", "during a pass"])
 @pytest.mark.parametrize("wiped", ["the folder", "its visible files"])
-def test_a_wiped_working_copy_is_filled_again_and_costs_the_record_nothing(two, wiped):
+def test_a_wiped_working_copy_is_filled_again_and_costs_the_record_nothing(two, wiped, when, monkeypatch):
     trainer, _ = two
     write(trainer.folder / "export" / "saved_model.pb", "graph")
     settle(trainer)
     before = tree(trainer.folder)
-    for path in [trainer.folder] if wiped == "the folder" else trainer.folder.glob("[!.]*"):
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    doomed = [trainer.folder] if wiped == "the folder" else list(trainer.folder.glob("[!.]*"))
+    walk = sync.Sync._walk
+
+    def wipe():
+        while doomed:
+            path = doomed.pop()
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+    if when == "between passes":
+        wipe()
+    monkeypatch.setattr(sync.Sync, "_walk", lambda *arguments: wipe() or walk(*arguments))
     settle(*two)
+    assert not doomed
     assert [tree(each.folder) for each in two] == [before, before]
+
+
+def test_a_record_that_is_wiped_during_a_pass_costs_the_working_copy_nothing(two, monkeypatch):
+    trainer, _ = two
+    write(trainer.folder / "export" / "saved_model.pb", "graph")
+    settle(trainer)
+    before, record, walk = tree(trainer.folder), open_store(trainer.directory.url), sync.Sync._walk
+    wipes = [lambda: (record.remove(EVENTS), record.remove_folder("export"))]
+
+    def wipe_and_walk(*arguments):
+        while wipes:
+            wipes.pop()()
+        return walk(*arguments)
+
+    monkeypatch.setattr(sync.Sync, "_walk", wipe_and_walk)
+    settle(trainer)
+    assert not wipes
+    assert tree(trainer.folder) == before and record.read("export/saved_model.pb") == b"graph"
 
 
 def test_a_log_is_never_replaced_by_a_shorter_one(two, root):

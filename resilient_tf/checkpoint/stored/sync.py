@@ -57,6 +57,10 @@ class _File:
         return bool(_LOG.match(posixpath.basename(self.name)))
 
     @property
+    def is_runs_log(self) -> bool:
+        return self.is_log and "/" not in self.name
+
+    @property
     def is_checkpoint(self) -> bool:
         return "/" not in self.name and bool(bundle_of(self.name) or self.name.endswith(META))
 
@@ -170,6 +174,8 @@ class Sync:
             if filename not in folders:
                 if not ours or os.path.isfile(path):
                     yield _File(name, ours, theirs)
+                elif theirs and _LOG.match(filename) and not os.path.lexists(path):
+                    yield _File(name, None, theirs)  # Gone since the listing, which tells of a wipe.
             elif all(each.is_folder for each in (ours, theirs) if each) and self._may_enter(path):
                 inside, beyond = self._local.list(name), self._record.list(name) if theirs else []
                 if not COPY.state_files(inside) and not OWNER.state_files(beyond):
@@ -200,14 +206,15 @@ class Sync:
         if fetching and not self._ledger.is_checked:
             self._ledger.note_checked()
         # Last, since a script deletes an export or a checkpoint only when it has written the next.
-        for file in sorted(deletions, key=lambda each: each.name) if has_sent_all else ():
-            self._delete(self._local if file.here else self._record, file.name)
+        if deletions and has_sent_all and not self._is_record_wiped(files):
+            for file in sorted(deletions, key=lambda each: each.name):
+                self._delete(self._local if file.here else self._record, file.name)
 
     def _deletions(self, files: list[_File]) -> set[_File]:
         """What one side has deleted, and the other has left as it was."""
         known = [each for each in files if each.name in self._ledger]
         # When the run's own logs have gone too, the side was wiped, and is filled again from the other.
-        logs = [each for each in known if each.is_log and "/" not in each.name]
+        logs = [each for each in known if each.is_runs_log]
         if not (all(each.here and each.there for each in logs) and any(each.there for each in files)):
             return set()
 
@@ -217,6 +224,11 @@ class Sync:
             return file.there is None and self._ledger.is_same_here(file.name, file.here)
 
         return {each for each in known if not each.is_log and is_deleted(each)}
+
+    def _is_record_wiped(self, files: list[_File]) -> bool:
+        """A wipe in mid-pass leaves the logs in its first listing, and takes files out of the later ones."""
+        logs = {each.name for each in files if each.is_runs_log and each.there}
+        return not logs <= {each.name for each in self._record.list()}
 
     def _reconcile(self, file: _File, fetching: Fetching) -> None:
         name, here, there = file.name, file.here, file.there
