@@ -325,6 +325,7 @@ def test_a_job_whose_variables_live_on_the_chief(make_cluster):
     cluster = make_cluster(ps=0)
     cluster.start(_on_workers_only)
     all_step(cluster)
+    cluster.wait_until((cluster.disk("worker:0") / "checkpoints" / "checkpoint").exists)
     cluster.restart("worker:0")
     cluster.wait_for_log("worker:1", "recovered in")
     all_step(cluster)
