@@ -127,7 +127,7 @@ class MarkerStore:
             ops.term: marker.term,
         }
         for host, notes in zip(self._hosts, ops.notes):
-            feeds[notes.expected] = f'.*"load": {marker.load},.*' if host in loaded else ".*"
+            feeds[notes.expected] = "(?s).*" + (f'"load": {marker.load},.*' if host in loaded else "")
         return all(connection.run_side(ops.graph, [each.insert_unless_stale for each in ops.notes], feeds))
 
     def write_slots(self, connection: Connection, slots: Mapping[str, Slot]) -> None:
