@@ -178,6 +178,30 @@ def test_a_worker_fetches_neither_logs_nor_large_files(two, machine, root, monke
     assert set(tree(trainer.folder)) == {EVENTS, "small", "large", "worker.log"}
 
 
+@pytest.mark.parametrize(
+    ("files", "deleted", "left"),
+    [
+        (["vocab", "export/graph"], ["vocab", "export"], ["vocab", "export/graph"]),
+        (["vocab", "export/graph"], ["export"], ["vocab"]),
+        (["flag"], ["flag"], []),
+    ],
+    ids=["a wipe", "an export", "a lone file"],
+)
+def test_a_worker_tells_a_wipe_from_a_deletion(two, machine, root, files, deleted, left):
+    trainer, _ = two
+    for name in files:
+        write(trainer.folder / name, "text")
+    settle(trainer)
+    worker = Machine(machine("c"), RunDirectory(machine("c"), options(root=root)))
+    worker.directory.join(is_chief=False)
+    chief.opened.append(worker.directory)
+    settle(worker)
+    for path in map(worker.folder.joinpath, deleted):
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    settle(worker, trainer)
+    assert set(tree(worker.folder)) == set(tree(trainer.folder)) - {EVENTS} == set(left)
+
+
 def test_a_look_up_shares_the_directory_until_the_process_ends(two, machine, root):
     two[0].directory.close()
     assert latest_checkpoint(machine("c"), resilience=options(root=root)) == str(

@@ -217,6 +217,10 @@ class Sync:
         logs = [each for each in known if each.is_runs_log]
         if not (all(each.here and each.there for each in logs) and any(each.there for each in files)):
             return set()
+        # A worker fetches no logs, so there the sign is that all has gone. A lone file may be a flag.
+        visible = [each.name.partition("/")[0] for each in known if not each.name.startswith(".")]
+        if len(visible) > 1 and not any(os.path.lexists(self._local.locate(name)) for name in set(visible)):
+            return set()
 
         def is_deleted(file: _File) -> bool:
             if file.here is None:
