@@ -127,7 +127,7 @@ class Chief(Role):
         """Raises if a newer chief has taken over."""
         if self._marker is None:
             return None
-        repair = protocol.chief_after_fault(view.markers, self.profile.stateful, self._marker)
+        repair = protocol.chief_after_fault(view.markers, self._loader.stateful, self._marker)
         newer = protocol.newest(view.markers.values())
         if repair is not Repair.YIELD or newer is None:
             return repair
@@ -161,7 +161,7 @@ class Chief(Role):
         }
         self._own_terms.add(ours["term"])
         if self._start is Start.ADOPT:
-            live = protocol.intact(view.markers, profile.stateful)
+            live = protocol.intact(view.markers, self._loader.stateful)
             assert live is not None
             return self._adopt(connection, view, dataclasses.replace(live, **ours))
         return self._load_first(connection, view, record, ours)
@@ -176,7 +176,7 @@ class Chief(Role):
         signature, ended = profile.signature, self._own_terms - {self._marker.term if self._marker else 0}
         if profile.script_loads:
             # Whatever such a script has written since its last session, the other workers have trained on.
-            if last and last.term in ended and protocol.intact(view.markers, profile.stateful):
+            if last and last.term in ended and protocol.intact(view.markers, self._loader.stateful):
                 return Start.ADOPT
             if not contract.is_same_model(profile.contract, self._markers.read_contract(connection)):
                 signature = contract.ANOTHER_MODEL
@@ -192,7 +192,7 @@ class Chief(Role):
             ),
             ended_terms=frozenset(ended),
         )
-        start = protocol.chief_at_start(view.markers, profile.stateful, intent)
+        start = protocol.chief_at_start(view.markers, self._loader.stateful, intent)
         if start is Start.ADOPT and not self._loader.is_worth_adopting(connection):
             # This fails if the variables were missing only because their server has just restarted.
             self._markers.look(connection, slots=False)
@@ -346,7 +346,7 @@ class Chief(Role):
     def _write(self, connection: Connection, **changes: Any) -> None:
         self._marker = dataclasses.replace(self._ours, **changes)
         # Past the load, a marker vouches for the weights, so a server that has lost them must refuse it.
-        loaded = () if self._marker.state == LOADING else self.profile.stateful
+        loaded = () if self._marker.state == LOADING else self._loader.stateful
         if not self._markers.write_marker(connection, self._marker, loaded):
             raise ConnectionLost("The servers' state changed", needs_new_session=True)
         self._state.update(marker=self._marker)

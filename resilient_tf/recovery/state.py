@@ -140,7 +140,6 @@ class Profile:
     task: str
     where: str
     hosts: tuple[str, ...]
-    stateful: frozenset[str]
     workers: tuple[str, ...] = ()
     addresses: Mapping[str, str] = dataclasses.field(default_factory=dict)
     directory: str | None = None

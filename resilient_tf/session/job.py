@@ -78,13 +78,14 @@ class Job:
 
     def catch_up(self) -> None:
         """Takes in what the script has added to its graph."""
-        version, devices, old = self.plan.graph.version, self.model.devices, self.placement
+        version, layout, old = self.plan.graph.version, self._layout(), self.placement
         if self.copy is not None:
             self.copy.catch_up()
         self.model.catch_up()
-        if self.model.devices != devices:
+        if self._layout() != layout:
             new = place(self.model, self.topology, self._own_config, self.plan.script_loads)
-            self.placement = dataclasses.replace(new, hosts=old.hosts, stateful=old.stateful)
+            stateful = old.stateful | new.stateful.intersection(old.hosts)
+            self.placement = dataclasses.replace(new, hosts=old.hosts, stateful=stateful)
         self.graph_version = version
 
     def is_hosted(self, task: str) -> bool:
@@ -98,6 +99,11 @@ class Job:
     def goes_back(self, holder: Any) -> bool:
         """Whether a rollback concerns this variable or table: all but a task's own local variables."""
         return holder not in self.model.locals or self.is_hosted(graphs.task_of(holder.device))
+
+    def _layout(self) -> object:
+        """Changes whenever the placement may have."""
+        model = self.model
+        return model.devices, len(model.variables), len(model.tables), len(model.custom_resources)
 
     def _side_config(self) -> Any:
         return side_config(list(self.placement.side_filters))
@@ -114,7 +120,6 @@ class Job:
             self.task,
             self.where,
             self.placement.hosts,
-            self.placement.stateful,
             tuple(workers),
             self.topology.addresses,
             directory=plan.directory.shown_url if plan.directory else None,

@@ -70,6 +70,11 @@ class Loader:
     def committed_serial(self) -> int:
         return self._store.committed_serial
 
+    @property
+    def stateful(self) -> frozenset[str]:
+        """The servers that a load fills. A graph may grow onto more."""
+        return self._job.placement.stateful
+
     def read_directory(self) -> Record:
         return self._plan.directory.record() if self._plan.directory else _EMPTY
 

@@ -101,6 +101,29 @@ def test_a_deliberate_initialiser_works_and_outlives_a_lost_server(make_cluster)
     assert result.value == [1, 1] and "went back to a snapshot" in result.log
 
 
+def _grows_onto_an_empty_server(task, computes_there):
+    _, advance = _step()
+    if computes_there:
+        with tf.device("/job:ps/task:1"):
+            tf.random.uniform([])
+    with rtf.Session(task.master, resilience=rtf.Options(snapshot_budget=1e-6)) as sess:
+        sess.run(tf.global_variables_initializer())
+        sess.run(advance)
+        late, raise_late = _counter("late")
+        sess.run(late.initializer)
+        wait_for_strike(task)
+        sess.run([raise_late, advance])
+        return float(sess.run(late))
+
+
+@pytest.mark.parametrize("computes_there", [False, pytest.param(True, marks=slow)])
+def test_a_server_that_got_its_first_variable_in_training_is_loaded_again(make_cluster, computes_there):
+    cluster = make_cluster(workers=1)
+    cluster.start(_grows_onto_an_empty_server, (computes_there,))
+    result = struck_by(cluster, lambda: cluster.restart("ps:1")).wait()["worker:0"]
+    assert result.value == 1 and "went back to a snapshot" in result.log
+
+
 def _is_struck_in_set_up(task):
     (_, advance), (weight, raise_it) = _step(), _counter("weight")
     given = tf.placeholder(tf.float32, [])

@@ -155,7 +155,7 @@ class Markers:
 
 
 class Loader:
-    progress, committed_serial = (None, 0), 0
+    progress, committed_serial, stateful = (None, 0), 0, frozenset(HOSTS)
 
     def __init__(self, task):
         self._task, self._world = task, task.world
@@ -240,9 +240,7 @@ class Task:
         self.steps = self.sessions = 0
         self.state, self.clock = SharedState(), Clock(world)
         self._events, self._markers = EventQueue(self.state), Markers(self)
-        profile = Profile(
-            name, name, HOSTS, frozenset(HOSTS), tuple(world.names), directory="run", coupled=world.coupled
-        )
+        profile = Profile(name, name, HOSTS, tuple(world.names), directory="run", coupled=world.coupled)
         parts = profile, self.state, self._markers, Loader(self), self, self.clock
         if name == "chief":
             role = Chief(*parts, own_terms=set())
